@@ -1,0 +1,137 @@
+package delivery
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"runtime/debug"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// HandlerFunc is a Watermill handler that is also given the message's delivery.
+type HandlerFunc func(d *Delivery, msg *message.Message) ([]*message.Message, error)
+
+// Wrap makes a Watermill handler of h. The outermost Wrap on a message holds back its
+// settlement while h runs, and stamps the outputs with their cause.
+func Wrap(h HandlerFunc) message.HandlerFunc {
+	return func(msg *message.Message) ([]*message.Message, error) {
+		ctx := msg.Context()
+		d := Of(msg)
+		if d == nil {
+			d = withoutBroker(ctx)
+			ctx = d.Context(ctx)
+		}
+		if !d.enter(msg) {
+			return h(d, msg)
+		}
+		if d.ackedGone {
+			ctx = context.WithoutCancel(ctx) // the ack has cancelled it
+		}
+
+		// The handler gets a stand-in, so that its own Ack or Nack cannot hide the router's.
+		d.msg = message.NewMessageWithContext(ctx, msg.UUID, msg.Payload)
+		d.msg.Metadata = msg.Metadata
+
+		d.chainErr = ErrNacked // stands if h never returns
+		defer d.leave(msg)
+		outputs, err := h(d, d.msg)
+		d.chainErr = err
+		for _, output := range outputs {
+			d.stamp("", output)
+			// A Timeout or a lease has cancelled the handler's context by now.
+			if output.Context().Done() != nil {
+				output.SetContext(context.WithoutCancel(output.Context()))
+			}
+		}
+		return outputs, err
+	}
+}
+
+// withoutBroker serves a message from any other Pub/Sub. Its consumer group is unknown,
+// so each handler stands for a queue of its own.
+func withoutBroker(ctx context.Context) *Delivery {
+	topic := message.SubscribeTopicFromCtx(ctx)
+	queue := topic + "/" + message.HandlerNameFromCtx(ctx)
+	return &Delivery{
+		Source: Source{Subscription: &Subscription{Topic: topic, Queue: queue}, Record: Record{Queue: queue}},
+		life:   context.WithoutCancel(ctx),
+	}
+}
+
+// enter reports whether this is the outermost Wrap.
+func (d *Delivery) enter(msg *message.Message) bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.phase == running {
+		return false
+	}
+	if d.Subscription.handler.Load() == nil {
+		d.Subscription.handler.Store(new(message.HandlerNameFromCtx(msg.Context())))
+	}
+	if d.ackedEarly = isClosed(msg.Acked()); d.ackedEarly {
+		d.Subscription.ackHabit.Store(acksEarly)
+		d.ackedGone = !d.owned || d.phase == settled
+	}
+	d.managed, d.started = true, time.Now()
+	d.outcome, d.steps, d.causes = Outcome{}, nil, causes{}
+	d.setPhase(running)
+	return true
+}
+
+func (d *Delivery) leave(msg *message.Message) {
+	d.took = cmp.Or(d.took, time.Since(d.started))
+	switch {
+	case d.owned && !d.ackedGone: // the transport settles
+	case len(d.steps) == 0 || d.ackedGone || d.Subscription.Handler() == "":
+		d.finish(d.chainErr) // no router's verdict is to come, or nothing waits for it
+	default:
+		defer func() { go d.watch(msg) }()
+	}
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.setPhase(ended)
+}
+
+// Call runs next. A panic or a Nack comes back as an error, and outputs that came with
+// an error are dropped, since the router would publish them once the error is dealt with.
+func (d *Delivery) Call(next message.HandlerFunc, msg *message.Message) (outputs []*message.Message, err error) {
+	defer func() {
+		if value := recover(); value != nil {
+			err = &PanicError{Value: value, Stack: debug.Stack()}
+		}
+		if err == nil && !d.Resolved() && isClosed(msg.Nacked()) {
+			err = ErrNacked
+		}
+		if err != nil {
+			outputs = nil
+		}
+	}()
+	return next(msg)
+}
+
+// Then passes the result of a [Delivery.Call] to step, exactly once. An error is passed at
+// once. A success is not one until the router has published the outputs, so step waits
+// for that and gets nil or [ErrNacked]. What step returns goes on to the next middleware out.
+func (d *Delivery) Then(outputs []*message.Message, err error, step func(error) error) ([]*message.Message, error) {
+	if err != nil || d.Resolved() {
+		return nil, step(err)
+	}
+	d.steps = append(d.steps, step)
+	return outputs, nil
+}
+
+// PanicError is a handler's panic.
+type PanicError struct {
+	Value any
+	Stack []byte
+}
+
+func (e *PanicError) Error() string { return fmt.Sprintf("panic: %v\n\n%s", e.Value, e.Stack) }
+
+// Unwrap returns the panic's value if that is an error.
+func (e *PanicError) Unwrap() error {
+	err, _ := e.Value.(error)
+	return err
+}

@@ -1,0 +1,147 @@
+package delivery
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// Source is what a transport knows about one delivery.
+type Source struct {
+	Subscription *Subscription
+	// Broker is nil where the transport cannot store copies.
+	Broker Broker
+	Record Record
+	// CorrelationID and Type are the transport's own properties of those names, and
+	// RoutingKey is the key that the message was first published with.
+	CorrelationID, Type, RoutingKey string
+	// Failure, if set, is how this message's last call ended, too late to be acted on.
+	Failure error
+	// OnLateNack, if set, hears that a subscriber which settles by itself has
+	// requeued a message after the middlewares returned.
+	OnLateNack func()
+}
+
+// Delivery is one message in hand, from its arrival to its settlement.
+type Delivery struct {
+	Source
+
+	life  context.Context // bounds our own steps; unlike the message's, no middleware cancels it
+	owned bool            // the transport calls Await and Settle
+
+	mu      sync.Mutex
+	phase   phase
+	stepped chan struct{} // closed at the next change of phase
+	causes  causes
+
+	// The chain's goroutine owns the rest while it runs, and the settler afterwards.
+	msg        *message.Message
+	managed    bool
+	ackedEarly bool
+	ackedGone  bool // acked to the broker already, so only a copy can save it
+	requeued   bool
+	chainErr   error
+	steps      []func(error) error
+	outcome    Outcome
+	started    time.Time
+	took       time.Duration
+}
+
+type phase int
+
+const (
+	unseen phase = iota
+	running
+	ended
+	settled
+)
+
+type contextKey struct{}
+
+// New starts a delivery whose transport holds the broker's ack until [Delivery.Settle].
+// Its attempts to store a copy end with life.
+func New(life context.Context, source Source) *Delivery {
+	return &Delivery{Source: source, life: life, owned: true}
+}
+
+// Attach gives msg a delivery on behalf of a subscriber that settles by itself.
+func Attach(life context.Context, msg *message.Message, source Source) {
+	d := &Delivery{Source: source, life: life}
+	msg.SetContext(d.Context(msg.Context()))
+}
+
+// Context returns a child of parent that carries d.
+func (d *Delivery) Context(parent context.Context) context.Context {
+	return context.WithValue(parent, contextKey{}, d)
+}
+
+// From returns the delivery that ctx descends from, or nil.
+func From(ctx context.Context) *Delivery {
+	d, _ := ctx.Value(contextKey{}).(*Delivery)
+	return d
+}
+
+// Of returns msg's own delivery, or nil. Some Pub/Subs pass a publisher's context on
+// to the next handler, so a delivery in the context may be another message's.
+func Of(msg *message.Message) *Delivery {
+	ctx := msg.Context()
+	d := From(ctx)
+	if d == nil {
+		return nil
+	}
+	if topic := message.SubscribeTopicFromCtx(ctx); topic != "" && topic != d.Subscription.Topic {
+		return nil
+	}
+	if handler := d.Subscription.Handler(); handler != "" && handler != message.HandlerNameFromCtx(ctx) {
+		return nil
+	}
+	return d
+}
+
+// Received returns a fresh copy of the message as it arrived. Where the transport
+// keeps none, changes that the handler made to the payload show.
+func (d *Delivery) Received() *message.Message {
+	if d.Broker == nil {
+		return d.msg.Copy()
+	}
+	return d.Broker.Received()
+}
+
+// Owned reports whether the transport waits for the middlewares and obeys [Subscription.Flow].
+func (d *Delivery) Owned() bool { return d.owned }
+
+// Managed reports whether any middleware built with [Wrap] has seen the message.
+func (d *Delivery) Managed() bool {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	return d.managed
+}
+
+// Resolved reports whether the message's fate is decided, so that it can be acked.
+func (d *Delivery) Resolved() bool { return d.outcome.Kind != "" }
+
+// Returning reports that the message goes back to its queue by itself. A failure then
+// spends no retry and makes no copy.
+func (d *Delivery) Returning() bool {
+	return d.requeued || (!d.ackedGone && d.Broker != nil && d.Broker.Returning())
+}
+
+// setPhase needs d.mu.
+func (d *Delivery) setPhase(p phase) {
+	d.phase = p
+	if d.stepped != nil {
+		close(d.stepped)
+		d.stepped = nil
+	}
+}
+
+func isClosed(ch <-chan struct{}) bool {
+	select {
+	case <-ch:
+		return true
+	default:
+		return false
+	}
+}
