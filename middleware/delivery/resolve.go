@@ -54,7 +54,7 @@ func (d *Delivery) Delay(kind Kind, cause error, wait Wait, record Record) error
 		if d.life.Err() != nil {
 			break
 		}
-		d.Subscription.logger().Error("cannot store a copy; keeping the delivery and trying again", "error", err)
+		d.Subscription.Log().Error("cannot store a copy; keeping the delivery and trying again", "error", err)
 		select {
 		case <-time.After(pause):
 		case <-d.life.Done():

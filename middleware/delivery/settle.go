@@ -138,7 +138,7 @@ func (d *Delivery) report() {
 	defer func() {
 		// The message's fate is decided, and a broken hook must not undo that.
 		if value := recover(); value != nil {
-			sub.logger().Error("the outcome hook panicked", "panic", value)
+			sub.Log().Error("the outcome hook panicked", "panic", value)
 		}
 	}()
 	sub.OnOutcome(outcome)

@@ -74,7 +74,8 @@ func (s *Subscription) Handler() string {
 	return ""
 }
 
-func (s *Subscription) logger() *slog.Logger {
+// Log returns the logger, with the queue and the handler named.
+func (s *Subscription) Log() *slog.Logger {
 	logger := s.Logger
 	if logger == nil {
 		logger = slog.Default()

@@ -1,0 +1,113 @@
+package dedup
+
+import (
+	"cmp"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"math"
+	"strings"
+	"time"
+
+	"github.com/millpond-go/millpond/internal/span"
+)
+
+// Config is a dedup policy. Its zero value deduplicates nothing: give it a Store or an Inbox.
+type Config struct {
+	// Store remembers the keys. [None] turns an inherited store or inbox off.
+	Store Store `json:"-" yaml:"-"`
+	// Inbox, in place of Store, commits each key in the handler's own transaction.
+	// It has no use for Lease or WhenDown.
+	Inbox Inbox `json:"-" yaml:"-"`
+	// Key says which messages are the same. Zero means [ByContent].
+	Key Key
+	// Window is how long a handled message is remembered. Zero means 1h.
+	Window time.Duration
+	// Lease is how long a claim outlives a dead worker. Zero means 30s.
+	Lease time.Duration
+	// MaxHold is how long one call may hold its claim. The handler is then cancelled, and
+	// its error is a failure like any other. Zero means 24h; [NoMaxHold] means no limit.
+	MaxHold time.Duration
+	// WhenDown is what to do while the store gives no answer. Zero means [FailClosed].
+	WhenDown Fallback
+}
+
+// NoMaxHold renews a claim for as long as its handler runs.
+const NoMaxHold time.Duration = math.MaxInt64
+
+// Fallback is what to do while the store is down. Its text form is its value.
+type Fallback string
+
+const (
+	// FailClosed puts every message off until the store is back.
+	FailClosed Fallback = "fail-closed"
+	// FailOpen handles messages unchecked, so a duplicate may be handled too, even at the same time.
+	FailOpen Fallback = "fail-open"
+)
+
+const (
+	minLease  = 100 * time.Millisecond
+	maxWindow = 10 * span.Max
+)
+
+var defaults = Config{Key: ByContent, Window: time.Hour, Lease: 30 * time.Second, MaxHold: span.Day, WhenDown: FailClosed}
+
+// Or returns c with each unset field taken from parent. Store and Inbox count as one field.
+func (c Config) Or(parent Config) Config {
+	if c.Store == nil && c.Inbox == nil {
+		c.Store, c.Inbox = parent.Store, parent.Inbox
+	}
+	if c.Key.kind == "" {
+		c.Key = parent.Key
+	}
+	c.Window = cmp.Or(c.Window, parent.Window)
+	c.Lease = cmp.Or(c.Lease, parent.Lease)
+	c.MaxHold = cmp.Or(c.MaxHold, parent.MaxHold)
+	c.WhenDown = cmp.Or(c.WhenDown, parent.WhenDown)
+	return c
+}
+
+func (c Config) validate() error {
+	switch {
+	case c.Store != nil && c.Inbox != nil:
+		return errors.New("Dedup.Store and Dedup.Inbox are both set; use one")
+	case c.Key.kind == byHeader && strings.TrimSpace(c.Key.header) == "":
+		return fmt.Errorf("Dedup.Key is ByHeader(%q); name a header", c.Key.header)
+	case c.Key.kind == byFunc && c.Key.fn == nil:
+		return errors.New("Dedup.Key is ByFunc(nil); give it a function")
+	case c.Window < time.Millisecond || c.Window > maxWindow:
+		return fmt.Errorf("Dedup.Window is %s; use 1ms to ten years, such as time.Hour", c.Window)
+	case c.Lease < minLease || c.Lease > span.Day:
+		return fmt.Errorf("Dedup.Lease is %s; use %s to 24h, such as 30*time.Second", c.Lease, minLease)
+	case c.MaxHold < time.Millisecond:
+		return fmt.Errorf("Dedup.MaxHold is %s; use at least 1ms, or dedup.NoMaxHold", c.MaxHold)
+	case c.WhenDown != FailClosed && c.WhenDown != FailOpen:
+		return fmt.Errorf("Dedup.WhenDown is %.40q; use %s or %s", c.WhenDown, FailClosed, FailOpen)
+	}
+	return nil
+}
+
+// UnmarshalJSON reads every field but Store and Inbox, as text.
+func (c *Config) UnmarshalJSON(data []byte) error {
+	return c.UnmarshalYAML(func(into any) error { return json.Unmarshal(data, into) })
+}
+
+// UnmarshalYAML is [Config.UnmarshalJSON] for the YAML libraries.
+func (c *Config) UnmarshalYAML(decode func(any) error) error {
+	var text struct {
+		Key                    Key
+		Window, Lease, MaxHold span.Text
+		WhenDown               string
+	}
+	if err := decode(&text); err != nil {
+		return err
+	}
+	*c = Config{
+		Key:      text.Key,
+		Window:   time.Duration(text.Window),
+		Lease:    time.Duration(text.Lease),
+		MaxHold:  time.Duration(text.MaxHold),
+		WhenDown: Fallback(strings.ToLower(strings.TrimSpace(text.WhenDown))),
+	}.Or(*c)
+	return nil
+}

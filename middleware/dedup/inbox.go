@@ -1,0 +1,66 @@
+package dedup
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// Inbox commits a key in the same transaction as the handler's writes. See pgstore.NewInbox.
+type Inbox interface {
+	// Once calls handle with a context that carries a transaction. If handle succeeds, its
+	// writes, its outputs and the key commit together, and Once returns the outputs.
+	//
+	// If the key is committed already, Once makes no call and returns the outputs that are
+	// not yet published. An empty key is never recorded. The error matches [ErrInFlight] if
+	// another transaction holds the key, and [ErrUnavailable] if the database is to blame.
+	Once(ctx context.Context, key string, window time.Duration, handle func(context.Context) ([]*message.Message, error)) ([]*message.Message, error)
+	// Published forgets the outputs of a key. Until then the key does not expire.
+	Published(ctx context.Context, key string) error
+}
+
+// errResolved rolls back a failure that a middleware further in has dealt with.
+var errResolved = errors.New("resolved without success")
+
+func (c *Config) withInbox(d *delivery.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	detached := context.WithoutCancel(msg.Context())
+	called := false
+	outputs, err := c.Inbox.Once(msg.Context(), key, c.Window, func(ctx context.Context) ([]*message.Message, error) {
+		called = true
+		ctx, cancel := context.WithTimeoutCause(ctx, c.MaxHold, ErrMaxHold)
+		defer cancel()
+		outputs, err := call(ctx, d, next, msg)
+		if err == nil && d.Resolved() {
+			return nil, errResolved
+		}
+		return outputs, explain(ctx, err)
+	})
+	switch {
+	case d.Resolved():
+		return nil, nil
+	case errors.Is(err, ErrInFlight) || errors.Is(err, ErrUnavailable):
+		return nil, d.PutOff(err)
+	case err != nil:
+		return nil, err
+	case len(outputs) == 0 && !called:
+		d.Resolve(delivery.Duplicate, nil)
+		return nil, nil
+	case len(outputs) == 0 || key == "":
+		return outputs, nil
+	}
+	return d.Then(outputs, nil, func(err error) error {
+		if err != nil || d.Resolved() {
+			return err
+		}
+		ctx, cancel := context.WithTimeout(detached, storeTimeout)
+		defer cancel()
+		if err := c.Inbox.Published(ctx, key); err != nil {
+			d.Subscription.Log().Error("cannot clear published outputs from the inbox; a resend would publish them again", "error", err)
+		}
+		return nil
+	})
+}

@@ -1,0 +1,111 @@
+package dedup
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"strings"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+
+	"github.com/millpond-go/millpond/internal/digest"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// Key says which messages of one queue are the same. A message that lacks what
+// the key is made of is never deduplicated. Its zero value is unset.
+type Key struct {
+	kind   string
+	header string
+	fn     func(*message.Message) string
+}
+
+// The kinds go into the digest, so they are a stored format.
+const (
+	byContent       = "content"
+	byCorrelationID = "correlation-id"
+	byMessageID     = "message-id"
+	byHeader        = "header"
+	byFunc          = "func"
+)
+
+var (
+	// ByContent matches on correlation ID, payload, type, routing key and cause stamp
+	// together, so a resend matches even under a new UUID. With no correlation ID it
+	// matches on the UUID and cause stamp.
+	ByContent = Key{kind: byContent}
+	// ByCorrelationID matches on the correlation ID alone. Watermill gives every message of
+	// a flow the same one, so use it only where a queue gets one message from each flow.
+	ByCorrelationID = Key{kind: byCorrelationID}
+	// ByMessageID matches on the message's UUID alone.
+	ByMessageID = Key{kind: byMessageID}
+)
+
+// ByHeader matches on the metadata value of that name.
+func ByHeader(name string) Key { return Key{kind: byHeader, header: name} }
+
+// ByFunc matches on what key returns. An empty result means "do not deduplicate",
+// and a panic is a failure of that message.
+func ByFunc(key func(*message.Message) string) Key { return Key{kind: byFunc, fn: key} }
+
+// of returns the stored key of msg, which is empty if it has none.
+func (k Key) of(d *delivery.Delivery, msg *message.Message) (key string, err error) {
+	queue := d.Subscription.Queue
+	correlationID := cmp.Or(middleware.MessageCorrelationID(msg), d.CorrelationID)
+	var id string
+	switch k.kind {
+	case byContent:
+		cause := msg.Metadata.Get(delivery.CauseKey)
+		if correlationID != "" {
+			return digest.Of(msg.Payload, queue, k.kind, correlationID, cause, msg.Metadata.Get(delivery.TypeKey), d.Type, d.RoutingKey), nil
+		}
+		if msg.UUID != "" {
+			return digest.Of(nil, queue, k.kind, msg.UUID, cause), nil
+		}
+	case byCorrelationID:
+		id = correlationID
+	case byMessageID:
+		id = msg.UUID
+	case byHeader:
+		id = msg.Metadata.Get(k.header)
+	case byFunc:
+		_, err = d.Call(func(msg *message.Message) ([]*message.Message, error) {
+			id = k.fn(msg)
+			return nil, nil
+		}, msg)
+	}
+	if id == "" {
+		return "", err
+	}
+	return digest.Of(nil, queue, k.String(), id), err
+}
+
+// String returns the text form.
+func (k Key) String() string {
+	if k.kind == byHeader {
+		return k.kind + ":" + k.header
+	}
+	return k.kind
+}
+
+// MarshalText implements [encoding.TextMarshaler].
+func (k Key) MarshalText() ([]byte, error) {
+	if k.kind == byFunc {
+		return nil, errors.New("dedup key ByFunc has no text form")
+	}
+	return []byte(k.String()), nil
+}
+
+// UnmarshalText reads content, correlation-id, message-id or header:NAME. Spaces around
+// the parts don't matter, nor does the letter case of the first. Blank text is unset.
+func (k *Key) UnmarshalText(text []byte) error {
+	kind, header, hasHeader := strings.Cut(string(text), ":")
+	kind, header = strings.ToLower(strings.TrimSpace(kind)), strings.TrimSpace(header)
+	plain := kind == "" || kind == byContent || kind == byCorrelationID || kind == byMessageID
+	if (plain && !hasHeader) || (kind == byHeader && header != "") {
+		*k = Key{kind: kind, header: header}
+		return nil
+	}
+	return fmt.Errorf("dedup key %.80q is unknown; use content, correlation-id, message-id or header:NAME", text)
+}

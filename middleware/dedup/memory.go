@@ -1,0 +1,102 @@
+package dedup
+
+import (
+	"container/list"
+	"context"
+	"maps"
+	"sync"
+	"time"
+)
+
+const (
+	defaultCapacity = 100_000
+	minSweep        = 1024
+)
+
+// NewMemoryStore returns a store for one process, which forgets everything on a restart.
+// It keeps the last capacity committed keys, 100,000 if that is not positive, and never
+// evicts a live claim. It runs no goroutine, and works under testing/synctest.
+func NewMemoryStore(capacity int) Store {
+	if capacity <= 0 {
+		capacity = defaultCapacity
+	}
+	return &memoryStore{capacity: capacity, claims: map[string]claim{}, commits: map[string]*list.Element{}}
+}
+
+type memoryStore struct {
+	capacity int
+
+	mu      sync.Mutex
+	claims  map[string]claim
+	sweepAt int // the number of claims at which the expired ones are dropped
+	commits map[string]*list.Element
+	order   list.List // of commit, oldest first
+}
+
+type claim struct {
+	owner   string
+	expires time.Time
+}
+
+type commit struct {
+	key     string
+	expires time.Time
+}
+
+func (s *memoryStore) Claim(_ context.Context, key, owner string, lease time.Duration) (State, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now := time.Now()
+	if e := s.commits[key]; e != nil && now.Before(e.Value.(commit).expires) {
+		return Committed, nil
+	}
+	if c := s.claims[key]; c.owner != owner && now.Before(c.expires) {
+		return InFlight, nil
+	}
+	if len(s.claims) >= s.sweepAt {
+		maps.DeleteFunc(s.claims, func(_ string, c claim) bool { return !now.Before(c.expires) })
+		s.sweepAt = max(minSweep, 2*len(s.claims))
+	}
+	s.claims[key] = claim{owner, now.Add(lease)}
+	return Claimed, nil
+}
+
+func (s *memoryStore) Renew(_ context.Context, key, owner string, lease time.Duration) (bool, error) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now := time.Now()
+	if c := s.claims[key]; c.owner != owner || !now.Before(c.expires) {
+		return false, nil
+	}
+	s.claims[key] = claim{owner, now.Add(lease)}
+	return true, nil
+}
+
+func (s *memoryStore) Commit(_ context.Context, key string, window time.Duration) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	now := time.Now()
+	delete(s.claims, key)
+	if e := s.commits[key]; e != nil {
+		s.order.Remove(e)
+	}
+	s.commits[key] = s.order.PushBack(commit{key, now.Add(window)})
+	for e := s.order.Front(); e != nil; e = s.order.Front() {
+		oldest := e.Value.(commit)
+		if s.order.Len() <= s.capacity && now.Before(oldest.expires) {
+			break
+		}
+		s.order.Remove(e)
+		delete(s.commits, oldest.key)
+	}
+	return nil
+}
+
+func (s *memoryStore) Release(_ context.Context, key, owner string) error {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	if s.claims[key].owner == owner {
+		delete(s.claims, key)
+	}
+	return nil
+}
