@@ -1,0 +1,23 @@
+package pgstore
+
+import (
+	"context"
+	"database/sql"
+
+	"github.com/jackc/pgx/v5"
+)
+
+type txKey struct{}
+
+// Tx returns the transaction of a handler whose inbox came from [NewInbox], and otherwise nil.
+// Leave it open: the inbox commits it if the handler succeeds, and rolls it back if not.
+func Tx(ctx context.Context) pgx.Tx {
+	t, _ := ctx.Value(txKey{}).(pgxTransaction)
+	return t.tx
+}
+
+// SQLTx is [Tx] for an inbox from [NewSQLInbox].
+func SQLTx(ctx context.Context) *sql.Tx {
+	t, _ := ctx.Value(txKey{}).(sqlTransaction)
+	return t.tx
+}
