@@ -14,6 +14,8 @@ const (
 	Day = 24 * time.Hour
 	// Max is the longest delay: a year, leap day included.
 	Max = 366 * Day
+	// ShortHold and LongHold are the two tiers in which a message is put off.
+	ShortHold, LongHold = time.Second, 10 * time.Second
 )
 
 // Format writes whole milliseconds with no zero parts: 5m, 1h30m, 1s500ms.

@@ -1,0 +1,170 @@
+// Package link keeps one AMQP connection to any of a list of brokers.
+package link
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"strings"
+	"sync"
+	"time"
+
+	"github.com/cenkalti/backoff/v5"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+)
+
+// ErrClosed is the error of a link that has been closed.
+var ErrClosed = errors.New("closed")
+
+const closeTimeout = 2 * time.Second
+
+// Config says where and how to connect.
+type Config struct {
+	// URLs are tried in turn.
+	URLs []string
+	AMQP amqp091.Config
+	// Backoff spaces the rounds of reconnecting. Zero means from 100ms up to 5s.
+	Backoff backoff.ExponentialBackOff
+	// Logger hears of lost connections. Nil means slog.Default().
+	Logger *slog.Logger
+}
+
+// Link is a connection that is made again whenever it is asked for and found dead.
+type Link struct {
+	config Config
+	name   string
+	life   context.Context
+	end    context.CancelFunc
+	dialer sync.WaitGroup
+
+	mu      sync.Mutex
+	conn    *amqp091.Connection
+	dialed  chan struct{} // non-nil while dialing
+	lastErr error
+	next    int
+	closed  bool
+}
+
+// New returns a link that has not connected yet. The broker lists it under name.
+func New(config Config, name string) *Link {
+	if config.Backoff.InitialInterval <= 0 {
+		config.Backoff = backoff.ExponentialBackOff{InitialInterval: 100 * time.Millisecond, RandomizationFactor: 0.5, Multiplier: 2, MaxInterval: 5 * time.Second}
+	}
+	config.Backoff.Multiplier = max(config.Backoff.Multiplier, 1)
+	config.Backoff.MaxInterval = max(config.Backoff.MaxInterval, config.Backoff.InitialInterval)
+	if config.Logger == nil {
+		config.Logger = slog.Default()
+	}
+	life, end := context.WithCancel(context.Background())
+	return &Link{config: config, name: name, life: life, end: end}
+}
+
+// Open returns a connected link, or why no address would do.
+func Open(config Config, name string) (*Link, error) {
+	if len(config.URLs) == 0 {
+		return nil, errors.New("no broker URL was given")
+	}
+	for _, url := range config.URLs {
+		if _, err := parse(strings.TrimSpace(url)); err != nil {
+			return nil, err
+		}
+	}
+	l := New(config, name)
+	conn, err := l.dialEach()
+	if err != nil {
+		l.end()
+		return nil, err
+	}
+	l.conn = conn
+	return l, nil
+}
+
+// Conn returns a live connection, and waits for one until ctx ends.
+func (l *Link) Conn(ctx context.Context) (*amqp091.Connection, error) {
+	for {
+		l.mu.Lock()
+		conn, closed := l.conn, l.closed
+		live := conn != nil && !conn.IsClosed()
+		if !live && !closed && l.dialed == nil {
+			l.dialed = make(chan struct{})
+			l.dialer.Go(func() { l.redial(conn != nil) })
+		}
+		dialed := l.dialed
+		l.mu.Unlock()
+		switch {
+		case closed:
+			return nil, ErrClosed
+		case live:
+			return conn, nil
+		}
+		select {
+		case <-dialed:
+		case <-ctx.Done():
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			return nil, fmt.Errorf("no connection to the broker: %w", errors.Join(ctx.Err(), l.lastErr))
+		}
+	}
+}
+
+func (l *Link) redial(lost bool) {
+	logger := l.config.Logger.With("connection", l.name)
+	if lost {
+		logger.Warn("lost the connection to RabbitMQ; reconnecting")
+	}
+	pauses := l.config.Backoff
+	conn, _ := backoff.Retry(l.life, l.dialEach, backoff.WithBackOff(&pauses), backoff.WithMaxElapsedTime(0),
+		backoff.WithNotify(func(err error, _ time.Duration) {
+			logger.Error("cannot reconnect yet", "error", err)
+			l.mu.Lock()
+			defer l.mu.Unlock()
+			l.lastErr = err
+		}))
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	close(l.dialed)
+	l.conn, l.dialed, l.lastErr = conn, nil, nil
+}
+
+// dialEach starts after the address used last, which is the likeliest to be down.
+func (l *Link) dialEach() (*amqp091.Connection, error) {
+	var errs []error
+	for range l.config.URLs {
+		url := strings.TrimSpace(l.config.URLs[l.next%len(l.config.URLs)])
+		l.next++
+		conn, err := dial(l.life, url, l.config.AMQP, l.name)
+		if err == nil {
+			return conn, nil
+		}
+		errs = append(errs, err)
+	}
+	return nil, errors.Join(errs...)
+}
+
+// Close ends the connection, and with it every call that waits on the broker. It takes
+// at most two seconds, even if the broker has stopped reading.
+func (l *Link) Close() {
+	l.mu.Lock()
+	conn := l.conn
+	l.closed = true
+	l.mu.Unlock()
+	if conn != nil {
+		defer time.AfterFunc(closeTimeout, l.end).Stop()
+		_ = conn.Close() // only a courtesy: unsettled deliveries return either way
+	}
+	l.end()
+	l.dialer.Wait()
+}
+
+// FrameSize is the frame size that a link from [Open] agreed with the broker, at most the
+// default 128 KiB, since other clients must be able to read what we write.
+func (l *Link) FrameSize() int {
+	const usual = 128 << 10
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	if l.conn == nil || l.conn.Config.FrameSize <= 0 {
+		return usual
+	}
+	return min(l.conn.Config.FrameSize, usual)
+}

@@ -1,0 +1,173 @@
+package topology
+
+import (
+	"fmt"
+	"hash/crc32"
+	"time"
+
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/span"
+)
+
+// Resolution is the ladder's smallest step. Delays are rounded up to it.
+const Resolution = 10 * time.Millisecond
+
+// MaxDelay is the longest delay: a year, leap day included.
+const MaxDelay = span.Max
+
+const (
+	hopHeader  = "millpond-delay-"
+	exitHeader = hopHeader + "exit"
+	skipDigit  = "0"
+	// An exchange's routing keys are spread over this many exit queues. A key that no
+	// queue is bound to then clogs few others, and keys with IDs in them add no more queues.
+	exitLanes = 64
+)
+
+// positions are the ladder's digit positions from the top down.
+var positions = [...]struct {
+	unit     time.Duration
+	maxDigit time.Duration
+}{
+	{100 * span.Day, 3}, {10 * span.Day, 9}, {span.Day, 9},
+	{10 * time.Hour, 2}, {time.Hour, 9},
+	{10 * time.Minute, 5}, {time.Minute, 9},
+	{10 * time.Second, 5}, {time.Second, 9},
+	{100 * time.Millisecond, 9}, {Resolution, 9},
+}
+
+// Destination is where a delayed message goes when it is due. With no Exchange,
+// RoutingKey is a queue's name.
+type Destination struct {
+	Exchange, RoutingKey string
+}
+
+// Route is one message's way down the ladder.
+type Route struct {
+	// Publish the message to Exchange, with its destination's routing key and these Headers.
+	Exchange string
+	Headers  amqp091.Table
+	// Rungs are the delays that it waits, in order: one for each digit but zero.
+	Rungs []time.Duration
+	// Queues are the rungs' queues and then the exit. They need [Scheme.Spine].
+	Queues []Queue
+}
+
+// Route works out how a message reaches its destination after delay.
+func (s Scheme) Route(delay time.Duration, priority uint8, to Destination) (Route, error) {
+	if delay <= 0 || delay > MaxDelay {
+		return Route{}, fmt.Errorf("a delay of %s is out of range; use %s to a year (%s)", delay, Resolution, span.Format(MaxDelay))
+	}
+	exit := s.Exit(to)
+	route := Route{Headers: amqp091.Table{exitHeader: exit.Name}}
+	left := span.Ceil(delay, Resolution)
+	for i, position := range positions {
+		rung := left.Truncate(position.unit)
+		left -= rung
+		switch {
+		case rung > 0:
+			if route.Exchange == "" {
+				route.Exchange = s.positionExchange(i)
+			}
+			route.Headers[positionHeader(i)] = rungLabel(rung, priority)
+			route.Rungs = append(route.Rungs, rung)
+			route.Queues = append(route.Queues, s.rung(i, rung, priority))
+		case route.Exchange != "":
+			route.Headers[positionHeader(i)] = skipDigit
+		}
+	}
+	route.Queues = append(route.Queues, exit)
+	return route, nil
+}
+
+// Spine is the part of the ladder that every route needs: its exchanges and the catch-all queue.
+//
+// A zero digit is passed down by a binding of its own. An alternate exchange would also
+// pass down a digit whose queue had been deleted, and the message would arrive early.
+func (s Scheme) Spine() Plan {
+	var plan Plan
+	var fromAbove []Binding
+	for i := range positions {
+		name := s.positionExchange(i)
+		plan.Exchanges = append(plan.Exchanges, Exchange{Name: name, Kind: amqp091.ExchangeHeaders, Bindings: fromAbove})
+		fromAbove = matching(name, positionHeader(i), skipDigit)
+	}
+	strays := s.ladderName("stray")
+	catchAll := s.CatchAll()
+	catchAll.Bindings = []Binding{{Source: strays}}
+	plan.Queues = []Queue{catchAll}
+	plan.Exchanges = append(plan.Exchanges,
+		Exchange{Name: s.positionExchange(len(positions)), Kind: amqp091.ExchangeHeaders, Arguments: amqp091.Table{"alternate-exchange": strays}, Bindings: fromAbove},
+		Exchange{Name: strays, Kind: amqp091.ExchangeFanout})
+	return plan
+}
+
+// Ladder is the spine with all 78 rungs of one priority. Each destination also needs its [Scheme.Exit].
+func (s Scheme) Ladder(priority uint8) Plan {
+	plan := s.Spine()
+	for _, position := range positions {
+		plan.Queues = append(plan.Queues, s.Siblings(position.unit, priority)...)
+	}
+	return plan
+}
+
+// Siblings returns the queues of every digit in the position that rung belongs to.
+func (s Scheme) Siblings(rung time.Duration, priority uint8) []Queue {
+	var queues []Queue
+	for i, position := range positions {
+		if rung < position.unit {
+			continue
+		}
+		for digit := range position.maxDigit {
+			queues = append(queues, s.rung(i, (digit+1)*position.unit, priority))
+		}
+		break
+	}
+	return queues
+}
+
+// Exit is the last queue before a destination. It holds what cannot be delivered, so
+// that the shared rungs keep flowing.
+func (s Scheme) Exit(to Destination) Queue {
+	exit := Queue{Name: fill(s.ladderName("to-queue.{queue}"), to.RoutingKey), Arguments: returnAfter(0, to.RoutingKey)}
+	if to.Exchange != "" {
+		lane := crc32.ChecksumIEEE([]byte(to.RoutingKey)) % exitLanes
+		exit = Queue{Name: fill(s.ladderName(fmt.Sprintf("to-exchange.{queue}.%d", lane)), to.Exchange), Arguments: forwardAfter(0, to.Exchange)}
+	}
+	exit.Bindings = matching(s.positionExchange(len(positions)), exitHeader, exit.Name)
+	return exit
+}
+
+// CatchAll keeps the messages that belong to no known queue, such as a delayed one whose exit
+// was deleted. It is the DLQ of a work queue named like the prefix, so the same tools read it.
+func (s Scheme) CatchAll() Queue { return s.DLQ(s.withDefaults().Prefix) }
+
+func (s Scheme) rung(position int, delay time.Duration, priority uint8) Queue {
+	label := rungLabel(delay, priority)
+	return Queue{
+		Name:      s.ladderName(label),
+		Arguments: forwardAfter(delay, s.positionExchange(position+1)),
+		Bindings:  matching(s.positionExchange(position), positionHeader(position), label),
+	}
+}
+
+func (s Scheme) ladderName(label string) string { return s.withDefaults().Prefix + ".delay." + label }
+
+// positionExchange gives the exit exchange for the position below the last.
+func (s Scheme) positionExchange(position int) string {
+	if position == len(positions) {
+		return s.ladderName("exit")
+	}
+	return s.ladderName("by-" + span.Format(positions[position].unit))
+}
+
+func positionHeader(position int) string { return hopHeader + span.Format(positions[position].unit) }
+
+func rungLabel(delay time.Duration, priority uint8) string {
+	return span.Format(delay) + prioritySuffix(priority)
+}
+
+func matching(source, header, value string) []Binding {
+	return []Binding{{Source: source, Arguments: amqp091.Table{"x-match": "all", header: value}}}
+}
