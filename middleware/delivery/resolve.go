@@ -7,17 +7,12 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-)
 
-// A message that is put off waits ShortHold, and LongHold once that has happened five times in a row.
-const (
-	ShortHold = time.Second
-	LongHold  = 10 * time.Second
-
-	shortHolds = 5
+	"github.com/millpond-go/millpond/internal/span"
 )
 
 const (
+	shortHolds    = 5
 	minStorePause = 100 * time.Millisecond
 	maxStorePause = 5 * time.Second
 	keepTimeout   = 30 * time.Second
@@ -64,15 +59,16 @@ func (d *Delivery) Delay(kind Kind, cause error, wait Wait, record Record) error
 	return ErrInterrupted
 }
 
-// PutOff sends the message away for a moment, and spends no retry.
+// PutOff sends the message away for a second, or for ten once that has happened five
+// times in a row. It spends no retry.
 func (d *Delivery) PutOff(cause error) error {
 	return d.putOff(cause, d.Record)
 }
 
 func (d *Delivery) putOff(cause error, record Record) error {
-	wait := Wait{Delay: ShortHold, Listed: true}
+	wait := Wait{Delay: span.ShortHold, Listed: true}
 	if record.PutOffs >= shortHolds {
-		wait.Delay = LongHold
+		wait.Delay = span.LongHold
 	}
 	record.PutOffs++
 	return d.Delay(PutOff, cause, wait, record)

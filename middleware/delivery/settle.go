@@ -135,11 +135,5 @@ func (d *Delivery) report() {
 	if outcome.Started, outcome.Duration = d.started, d.took; d.started.IsZero() {
 		outcome.Started = time.Now()
 	}
-	defer func() {
-		// The message's fate is decided, and a broken hook must not undo that.
-		if value := recover(); value != nil {
-			sub.Log().Error("the outcome hook panicked", "panic", value)
-		}
-	}()
 	sub.OnOutcome(outcome)
 }

@@ -42,6 +42,7 @@ var (
 func RejectTo(exchange string) Action { return Action{verb: reject, target: exchange} }
 
 // Republish sends the message to a topic on Config.Publisher, with Watermill's poison keys.
+// A handler that reads that very topic parks instead.
 func Republish(topic string) Action { return Action{verb: republish, target: topic} }
 
 // ParkIn keeps the message in a store such as a database table. While the store fails,

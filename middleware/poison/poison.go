@@ -11,6 +11,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
@@ -72,11 +73,14 @@ func (c Config) act(d *delivery.Delivery, cause error) error {
 		d.Resolve(delivery.Discarded, cause)
 		return nil
 	case requeue:
-		wait := delivery.Wait{Delay: delivery.ShortHold, Listed: true}
+		wait := delivery.Wait{Delay: span.ShortHold, Listed: true}
 		return d.Delay(delivery.Requeued, cause, wait, delivery.Record{Queue: d.Record.Queue})
 	case reject:
 		return c.reject(d, cause)
 	case republish:
+		if c.Action.target == d.Subscription.Topic {
+			break // the error topic's own reader would get it straight back
+		}
 		return d.GiveUp(cause, func(_ context.Context, record delivery.Record) (delivery.Kind, error) {
 			return delivery.Parked, c.Publisher.Publish(c.Action.target, delivery.WithRecord(d.Received(), record))
 		})

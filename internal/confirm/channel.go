@@ -1,0 +1,183 @@
+package confirm
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"strings"
+	"sync"
+
+	amqp091 "github.com/rabbitmq/amqp091-go"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// flight is a message and what is known of it so far.
+type flight struct {
+	*Message
+	answered bool
+	err      error
+}
+
+func (f *flight) answer(err error) { f.answered, f.err = true, err }
+
+// attempt is one publish that awaits its confirm.
+type attempt struct {
+	*Message
+	confirm  *amqp091.DeferredConfirmation
+	returned error
+}
+
+type channel struct {
+	*amqp091.Channel
+	room *semaphore.Weighted
+	// returns has a place for every unconfirmed message, since the library drops a
+	// return that it cannot hand over, and the publish would then look like a success.
+	returns  chan amqp091.Return
+	whyEnded func() error
+
+	mu      sync.Mutex
+	pending map[*attempt]struct{}
+}
+
+func openChannel(ctx context.Context, l *link.Link, size int64) (*channel, error) {
+	conn, err := l.Conn(ctx)
+	if err != nil {
+		return nil, err
+	}
+	ch, err := link.Await(ctx, func() (*amqp091.Channel, error) {
+		ch, err := conn.Channel()
+		if err != nil {
+			return nil, err
+		}
+		if err = ch.Confirm(false); ctx.Err() != nil {
+			_ = ch.Close() // nobody is waiting for it any more
+		}
+		return ch, err
+	})
+	if err != nil {
+		return nil, err
+	}
+	closes := ch.NotifyClose(make(chan *amqp091.Error, 1))
+	return &channel{
+		Channel: ch,
+		room:    semaphore.NewWeighted(size),
+		returns: ch.NotifyReturn(make(chan amqp091.Return, size)),
+		pending: map[*attempt]struct{}{},
+		whyEnded: sync.OnceValue(func() error {
+			if err := <-closes; err != nil {
+				return err
+			}
+			return amqp091.ErrClosed
+		}),
+	}, nil
+}
+
+// send publishes all the flights before it waits for any, and answers those it can.
+// Its error says why the others have no answer.
+func (c *channel) send(ctx context.Context, flights []*flight) (err error) {
+	var weight int64
+	for _, f := range flights {
+		weight += f.weight()
+	}
+	if err := c.room.Acquire(ctx, weight); err != nil {
+		return err
+	}
+	attempts := make([]attempt, len(flights))
+	c.mu.Lock()
+	for i, f := range flights {
+		attempts[i].Message = f.Message
+		c.pending[&attempts[i]] = struct{}{}
+	}
+	c.mu.Unlock()
+
+	for i := 0; i < len(attempts) && err == nil; i++ {
+		a := &attempts[i]
+		a.confirm, err = c.PublishWithDeferredConfirm(a.Exchange, a.RoutingKey, !a.AllowUnroutable, false, a.Publishing)
+	}
+	waitErr := awaitConfirms(ctx, attempts)
+	c.collect(attempts, flights)
+	if waitErr != nil {
+		// The unconfirmed keep their room, which is what bounds memory under an alarm.
+		go func() {
+			_ = awaitConfirms(context.Background(), attempts)
+			c.collect(nil, nil)
+			c.room.Release(weight)
+		}()
+		return waitErr
+	}
+	c.room.Release(weight)
+	if c.IsClosed() {
+		return c.whyEnded()
+	}
+	return err
+}
+
+func awaitConfirms(ctx context.Context, attempts []attempt) error {
+	for i := len(attempts) - 1; i >= 0; i-- { // the last one usually covers the rest
+		if confirm := attempts[i].confirm; confirm != nil {
+			if _, err := confirm.WaitContext(ctx); err != nil {
+				return err
+			}
+		}
+	}
+	return nil
+}
+
+// collect answers the flights whose confirms have come. A return precedes its confirm, so
+// reading the confirms first and the returns second cannot miss one.
+func (c *channel) collect(attempts []attempt, flights []*flight) {
+	for i := range attempts {
+		if confirm := attempts[i].confirm; confirm != nil {
+			select {
+			case <-confirm.Done():
+				if confirm.Acked() {
+					flights[i].answer(nil)
+				} else if !c.IsClosed() { // a close looks like a nack
+					flights[i].answer(fmt.Errorf("%w: basic.nack (a queue is full or unavailable)", ErrRefused))
+				}
+			default:
+			}
+		}
+	}
+
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	for len(c.returns) > 0 {
+		c.blame(<-c.returns)
+	}
+	for i := range attempts {
+		delete(c.pending, &attempts[i])
+		if attempts[i].returned != nil && flights[i].answered {
+			flights[i].answer(attempts[i].returned)
+		}
+	}
+}
+
+// blame marks every pending message that the return could be. Returns carry no sequence
+// number, and a needless error costs a duplicate where a missed one would cost the message.
+func (c *channel) blame(r amqp091.Return) {
+	err := fmt.Errorf("%w: no queue is bound for exchange %q and routing key %q (%d %s)",
+		delivery.ErrUnroutable, r.Exchange, r.RoutingKey, r.ReplyCode, r.ReplyText)
+	for a := range c.pending {
+		if a.returned == nil && a.couldBe(&r) {
+			a.returned = err
+		}
+	}
+}
+
+func (m *Message) couldBe(r *amqp091.Return) bool {
+	if m.AllowUnroutable || m.RoutingKey != r.RoutingKey || m.Exchange != r.Exchange || !bytes.Equal(m.Body, r.Body) {
+		return false
+	}
+	for key, value := range m.Headers {
+		sent, isText := value.(string)
+		// The broker's interceptors may rewrite x- headers.
+		if back, ok := r.Headers[key].(string); isText && ok && sent != back && !strings.HasPrefix(key, "x-") {
+			return false
+		}
+	}
+	return true
+}

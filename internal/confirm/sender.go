@@ -1,0 +1,152 @@
+// Package confirm publishes with pipelined confirms and tells each message's fate.
+package confirm
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"slices"
+
+	amqp091 "github.com/rabbitmq/amqp091-go"
+	"golang.org/x/sync/semaphore"
+
+	"github.com/millpond-go/millpond/internal/link"
+)
+
+var (
+	// ErrRefused means the broker did not take a message.
+	ErrRefused = errors.New("refused by the broker")
+	// ErrUnconfirmed means no answer came, so the broker may or may not have the message.
+	ErrUnconfirmed = errors.New("not confirmed by the broker")
+)
+
+const (
+	// window bounds the unconfirmed messages on a channel; each 32 KiB of body counts as one more.
+	window       = 2048
+	bytesPerUnit = 32 << 10
+	maxChunk     = window / 4
+	// A body this large may be over the broker's limit, which costs the whole channel.
+	largeBody = 4 << 20
+
+	maxPrivateChannels = 16
+	maxResends         = 5
+)
+
+// Message is one publish. Its Publishing must have passed wire.Check.
+type Message struct {
+	Exchange, RoutingKey string
+	// AllowUnroutable counts a message that no queue takes as sent.
+	AllowUnroutable bool
+	amqp091.Publishing
+}
+
+func (m *Message) weight() int64 { return min(1+int64(len(m.Body))/bytesPerUnit, maxChunk) }
+
+// Sender shares one channel among all its callers.
+type Sender struct {
+	link    *link.Link
+	private *semaphore.Weighted
+	turn    *semaphore.Weighted // guards shared
+	shared  *channel
+}
+
+// NewSender returns a sender that lasts as long as l.
+func NewSender(l *link.Link) *Sender {
+	return &Sender{link: l, private: semaphore.NewWeighted(maxPrivateChannels), turn: semaphore.NewWeighted(1)}
+}
+
+// Send publishes the messages in order and returns an error for each: nil once the broker
+// has confirmed and routed it. A message cut off by a lost connection is sent again, so
+// it may arrive twice.
+func (s *Sender) Send(ctx context.Context, messages ...Message) []error {
+	flights := make([]*flight, len(messages))
+	for i := range messages {
+		flights[i] = &flight{Message: &messages[i]}
+	}
+	for rest := flights; len(rest) > 0; {
+		n, weight := 0, int64(0)
+		for ; n < len(rest) && weight+rest[n].weight() <= maxChunk; n++ {
+			weight += rest[n].weight()
+		}
+		s.sendChunk(ctx, rest[:n])
+		rest = rest[n:]
+	}
+	errs := make([]error, len(flights))
+	for i, f := range flights {
+		errs[i] = f.err
+	}
+	return errs
+}
+
+func (s *Sender) sendChunk(ctx context.Context, flights []*flight) {
+	private := slices.ContainsFunc(flights, func(f *flight) bool { return len(f.Body) >= largeBody })
+	for range 1 + maxResends {
+		var err error
+		if private {
+			err = s.sendPrivately(ctx, flights)
+		} else {
+			// A refusal closes the channel without saying whose fault it was.
+			private, err = s.sendShared(ctx, flights)
+		}
+		var cutOff []*flight
+		for _, f := range flights {
+			if !f.answered {
+				cutOff = append(cutOff, f)
+				f.err = fmt.Errorf("%w: %w", ErrUnconfirmed, err)
+			}
+		}
+		if flights = cutOff; len(flights) == 0 || ctx.Err() != nil || errors.Is(err, link.ErrClosed) {
+			return
+		}
+	}
+}
+
+func (s *Sender) sendShared(ctx context.Context, flights []*flight) (refused bool, err error) {
+	if err := s.turn.Acquire(ctx, 1); err != nil {
+		return false, err
+	}
+	if s.shared == nil || s.shared.IsClosed() {
+		s.shared, err = openChannel(ctx, s.link, window)
+	}
+	ch := s.shared
+	s.turn.Release(1)
+	if err != nil {
+		return false, err
+	}
+	err = ch.send(ctx, flights)
+	return isRefusal(err), err
+}
+
+// sendPrivately sends one message at a time on a channel that nobody shares, so that a
+// refusal is that message's own.
+func (s *Sender) sendPrivately(ctx context.Context, flights []*flight) (err error) {
+	if err := s.private.Acquire(ctx, 1); err != nil {
+		return err
+	}
+	defer s.private.Release(1)
+	var ch *channel
+	defer func() {
+		if ch != nil {
+			go func() { _ = ch.Close() }()
+		}
+	}()
+	for _, f := range flights {
+		if ch == nil || ch.IsClosed() {
+			if ch, err = openChannel(ctx, s.link, maxChunk); err != nil {
+				return err
+			}
+		}
+		if err := ch.send(ctx, []*flight{f}); isRefusal(err) {
+			f.answer(fmt.Errorf("%w: %w", ErrRefused, err))
+		} else if err != nil {
+			return err
+		}
+	}
+	return nil
+}
+
+// isRefusal tells the broker's closing of a channel from the loss of the connection.
+func isRefusal(err error) bool {
+	closed, ok := errors.AsType[*amqp091.Error](err)
+	return ok && closed.Server && closed.Recover
+}

@@ -1,0 +1,116 @@
+package rabbitmq
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/wire"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+const copyTimeout = 30 * time.Second
+
+// inHand is the delivery.Broker of one message.
+type inHand struct {
+	*arrival
+	queue     *workQueue
+	returning func() bool
+	// handlerDone, if set, hears that only the storing of a copy is left.
+	handlerDone func()
+	// toSuspects sends the next delayed copy to run alone.
+	toSuspects bool
+}
+
+func (h *inHand) source(sub *delivery.Subscription, record delivery.Record) delivery.Source {
+	return delivery.Source{
+		Subscription: sub, Broker: h, Record: record,
+		CorrelationID: h.CorrelationId, Type: h.Type, RoutingKey: h.RoutingKey,
+	}
+}
+
+func (h *inHand) Returning() bool { return h.returning() }
+
+func (h *inHand) Received() *message.Message {
+	msg, err := h.queue.marshaler.decode(h.arrival)
+	if err != nil {
+		msg = h.undecoded()
+	}
+	// The same ID as the handler saw, even if the marshaler makes one up.
+	msg.UUID = cmp.Or(h.uuid, msg.UUID)
+	msg.SetContext(h.context(context.Background()))
+	return msg
+}
+
+func (h *inHand) Delay(ctx context.Context, wait delivery.Wait, record delivery.Record) error {
+	c := h.queue.client
+	p := wire.Copy(h.Delivery, record)
+	if err := wire.Check(p, wire.WaitingBudget(c.frameSize)); err != nil {
+		return err
+	}
+	if h.toSuspects {
+		return h.store(ctx, c.toQueue(c.config.Scheme.Suspects(h.queue.name), p))
+	}
+	parcel, err := h.queue.toWait(wait, p)
+	if err != nil {
+		return err
+	}
+	return h.store(ctx, parcel)
+}
+
+func (h *inHand) Park(ctx context.Context, record delivery.Record) error {
+	c := h.queue.client
+	budget := wire.ParkedBudget(c.frameSize)
+	p := wire.Copy(h.Delivery, record)
+	// The message matters more than what we say about it.
+	if wire.Check(p, budget) != nil {
+		record.History, record.Reason = nil, fmt.Sprintf("%.100s", record.Reason)
+		p = wire.Copy(h.Delivery, record)
+	}
+	if wire.Check(p, budget) != nil {
+		p = wire.Bare(h.Delivery)
+	}
+	return h.store(ctx, c.toQueue(c.config.Scheme.DLQ(h.queue.name), p))
+}
+
+// Reject publishes rather than use basic.reject. That is unconfirmed, and after a retry it
+// would route by the queue's name, which the dead-letter exchange may silently drop.
+func (h *inHand) Reject(ctx context.Context, exchange string, record delivery.Record) error {
+	arguments := h.queue.config.Arguments
+	if exchange == "" {
+		var ok bool
+		if exchange, ok = arguments["x-dead-letter-exchange"].(string); !ok {
+			return fmt.Errorf("%w: queue %q has no x-dead-letter-exchange", delivery.ErrUnroutable, h.queue.name)
+		}
+	}
+	key, ok := arguments["x-dead-letter-routing-key"].(string)
+	if !ok {
+		key = h.RoutingKey
+	}
+	p := wire.Copy(h.Delivery, record)
+	wire.MarkRejected(p, h.Delivery, h.queue.name)
+	if err := wire.Check(p, wire.WaitingBudget(h.queue.client.frameSize)); err != nil {
+		return err
+	}
+	err := h.store(ctx, parcel{Message: confirm.Message{Exchange: exchange, RoutingKey: key, Publishing: p}})
+	if link.HasCode(err, amqp091.NotFound) || link.HasCode(err, amqp091.AccessRefused) {
+		return errors.Join(delivery.ErrUnroutable, err)
+	}
+	return err
+}
+
+func (h *inHand) store(ctx context.Context, p parcel) error {
+	if h.handlerDone != nil {
+		h.handlerDone()
+	}
+	ctx, cancel := context.WithTimeout(ctx, copyTimeout)
+	defer cancel()
+	return h.queue.client.store(ctx, p)[0]
+}

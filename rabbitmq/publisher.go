@@ -1,0 +1,183 @@
+package rabbitmq
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/wire"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/topology"
+)
+
+const defaultPublishTimeout = 30 * time.Second
+
+// PublisherConfig sets up a [Publisher].
+type PublisherConfig struct {
+	// AMQP gives the exchange, routing key and marshaler. In a pond, zero means the pond's own.
+	// Every publish is confirmed, so its Mandatory, ConfirmDelivery, Transactional and
+	// ChannelPoolSize are not used.
+	AMQP amqp.Config
+	// AllowUnroutable lets the broker drop a message that no queue takes, as on a fanout
+	// with no subscribers yet.
+	AllowUnroutable bool
+	// Timeout bounds one call of Publish, reconnecting included. Zero means 30s.
+	Timeout time.Duration
+}
+
+// Publisher is a message.Publisher whose success means confirmed and routed.
+// It is safe for concurrent use, and concurrent calls share their round trips.
+type Publisher struct {
+	client    *Client
+	config    PublisherConfig
+	marshaler Marshaler
+	exchanges sync.Map // name → when it was declared
+}
+
+// NewPublisher returns a publisher on the client's connection, whatever config.AMQP.Connection says.
+func (c *Client) NewPublisher(config PublisherConfig) (*Publisher, error) {
+	if err := errors.Join(
+		required(config.AMQP.Exchange.GenerateName != nil, "Exchange.GenerateName"),
+		required(config.AMQP.Publish.GenerateRoutingKey != nil, "Publish.GenerateRoutingKey"),
+	); err != nil {
+		return nil, err
+	}
+	switch {
+	case config.AMQP.Publish.Immediate:
+		return nil, errors.New("AMQP.Publish.Immediate is set, which RabbitMQ does not support; unset it")
+	case config.Timeout < 0:
+		return nil, fmt.Errorf("field Timeout is %s; use a positive duration", config.Timeout)
+	}
+	config.Timeout = cmp.Or(config.Timeout, defaultPublishTimeout)
+	return &Publisher{client: c, config: config, marshaler: lossless(config.AMQP.Marshaler)}, nil
+}
+
+func required(set bool, field string) error {
+	if set {
+		return nil
+	}
+	return fmt.Errorf("AMQP.%s is nil; start from a preset such as amqp.NewDurableQueueConfig", field)
+}
+
+func topologyBuilder(config amqp.Config) amqp.TopologyBuilder {
+	if config.TopologyBuilder == nil {
+		return &amqp.DefaultTopologyBuilder{}
+	}
+	return config.TopologyBuilder
+}
+
+// Publish sends the messages in order, and returns once the broker has them all in a queue.
+// A message with Watermill's delay metadata or context waits in the broker first.
+//
+// If any message is invalid, none is sent. Otherwise a [PublishError] names those that
+// failed; the rest arrived. The first message's context can end the wait early.
+func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
+	if len(messages) == 0 {
+		return nil
+	}
+	to := topology.Destination{
+		Exchange:   p.config.AMQP.Exchange.GenerateName(topic),
+		RoutingKey: p.config.AMQP.Publish.GenerateRoutingKey(topic),
+	}
+	if err := checkDestination(to); err != nil {
+		return fmt.Errorf("publish to topic %.60q: %w", topic, err)
+	}
+	parcels := make([]parcel, len(messages))
+	for i, msg := range messages {
+		delivery.Stamp(topic, msg)
+		var err error
+		if parcels[i], err = p.address(to, msg); err != nil {
+			return fmt.Errorf("publish message %.60q to topic %q: %w", msg.UUID, topic, err)
+		}
+	}
+
+	ctx, cancel := context.WithTimeout(messages[0].Context(), p.config.Timeout)
+	defer cancel()
+	var failed []PublishFailure
+	for i, err := range p.client.store(ctx, parcels...) {
+		if err != nil {
+			failed = append(failed, PublishFailure{Message: messages[i], Err: err})
+		}
+	}
+	if failed != nil {
+		return &PublishError{Topic: topic, Failed: failed}
+	}
+	return nil
+}
+
+func checkDestination(to topology.Destination) error {
+	if to.Exchange == "" {
+		if err := topology.CheckName(to.RoutingKey); err != nil {
+			return fmt.Errorf("there is no exchange, and the queue name is %w", err)
+		}
+	} else if err := topology.CheckName(to.Exchange); err != nil {
+		return fmt.Errorf("the exchange name is %w", err)
+	}
+	if len(to.RoutingKey) > topology.MaxName {
+		return fmt.Errorf("the routing key is %d bytes long; the broker's limit is %d", len(to.RoutingKey), topology.MaxName)
+	}
+	return nil
+}
+
+func (p *Publisher) address(to topology.Destination, msg *message.Message) (parcel, error) {
+	wait, msg, err := delivery.TakeDelay(msg)
+	if err != nil {
+		return parcel{}, err
+	}
+	publishing, err := p.marshaler.Marshal(msg)
+	if err != nil {
+		return parcel{}, fmt.Errorf("marshal: %w", err)
+	}
+	budget := wire.NewBudget(p.client.frameSize)
+	if _, isCopy := publishing.Headers[wire.HeaderRoutingKey]; isCopy {
+		budget = wire.WaitingBudget(p.client.frameSize)
+	}
+	if err := wire.Check(publishing, budget); err != nil {
+		return parcel{}, err
+	}
+
+	out := parcel{Message: confirm.Message{Exchange: to.Exchange, RoutingKey: to.RoutingKey, AllowUnroutable: p.config.AllowUnroutable, Publishing: publishing}}
+	if wait > 0 {
+		if out, err = p.client.downLadder(wait, to, wire.Detach(publishing, to.Exchange, to.RoutingKey)); err != nil {
+			return parcel{}, err
+		}
+	}
+	if declareRoute := out.declare; to.Exchange != "" {
+		out.declare = func(ctx context.Context, since time.Time) (declarations, error) {
+			if err := p.declareExchange(ctx, since, to.Exchange); err != nil || declareRoute == nil {
+				return nil, err
+			}
+			return declareRoute(ctx, since)
+		}
+		out.mayBeUnroutable = declareRoute == nil
+	}
+	return out, nil
+}
+
+func (p *Publisher) declareExchange(ctx context.Context, since time.Time, name string) error {
+	if at, ok := p.exchanges.Load(name); ok && at.(time.Time).After(since) {
+		return nil
+	}
+	err := p.client.control.OnChannel(ctx, func(ch *amqp091.Channel) error {
+		return topologyBuilder(p.config.AMQP).ExchangeDeclare(ch, name, p.config.AMQP)
+	})
+	// A login that may not declare can still publish, and a missing exchange shows then.
+	if err != nil && !link.HasCode(err, amqp091.AccessRefused) {
+		return fmt.Errorf("declare exchange %q: %w", name, err)
+	}
+	p.exchanges.Store(name, time.Now())
+	return nil
+}
+
+// Close does nothing, since the router closes a handler's publisher while other handlers
+// still need it. The publisher ends with its client or pond.
+func (p *Publisher) Close() error { return nil }

@@ -1,0 +1,141 @@
+package rabbitmq
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/wire"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// A crash returns every prefetched message, and says nothing of which one caused it. So a
+// message that is left unsettled twice moves to the suspects queue. From there it is fetched
+// and run alone, and only a crash that happens then counts toward parking it.
+const (
+	suspicionsToTry = 2
+	crashesToPark   = 3
+
+	suspectsPoll = 15 * time.Second // for those that another instance left
+)
+
+var (
+	errUnsettled = errors.New("it was delivered before and left unsettled")
+	errCrashes   = fmt.Errorf("the process or its connection died %d times while this message ran alone", crashesToPark)
+)
+
+// setAsideIfSuspect reports whether it took the job. Copying a redelivered message is what
+// counts its redeliveries on a classic queue, and keeps it from a quorum queue's delivery limit.
+func (j *job) setAsideIfSuspect(d *amqp091.Delivery) bool {
+	redeliveries, exact := wire.Redeliveries(d)
+	suspicions := j.record.Suspicions + redeliveries
+	if (exact && suspicions < suspicionsToTry) || j.queue.ephemeral() || !j.hasRoom() {
+		return false
+	}
+	j.record.Suspicions = max(j.record.Suspicions, min(suspicions, suspicionsToTry))
+	j.toSuspects = j.record.Suspicions >= suspicionsToTry
+	j.aside(func(d *delivery.Delivery) error {
+		if !j.toSuspects {
+			return d.PutOff(errUnsettled)
+		}
+		defer j.session.wakeTrial()
+		return d.Delay(delivery.PutOff, errUnsettled, delivery.Wait{}, j.record)
+	})
+	return true
+}
+
+// hasRoom keeps a healthy message with huge headers from being parked for a redelivery.
+func (j *job) hasRoom() bool {
+	return wire.Check(wire.Publishing(j.Delivery), wire.NewBudget(j.queue.client.frameSize)) == nil
+}
+
+func (s *subscription) wakeTrial() {
+	select {
+	case s.newSuspect <- struct{}{}:
+	default:
+	}
+}
+
+// trySuspects runs until the subscription stops fetching.
+func (s *subscription) trySuspects() {
+	for {
+		flow, changed := s.shared.Flow()
+		wait := suspectsPoll
+		if flow == delivery.FlowFull {
+			if err := s.emptySuspects(); err != nil && !s.stopping() {
+				s.logger.Debug("cannot read the suspects queue", "error", err)
+				wait = time.Second
+			}
+		}
+		select {
+		case <-s.newSuspect:
+		case <-changed:
+		case <-time.After(wait):
+		case <-s.fetching.Done():
+			return
+		}
+	}
+}
+
+func (s *subscription) emptySuspects() error {
+	conn, err := s.link.Conn(s.fetching)
+	if err != nil {
+		return err
+	}
+	trial, err := link.Await(s.fetching, func() (*session, error) { return s.newSession(conn) })
+	if err != nil {
+		return err
+	}
+	defer trial.retire()
+	name := s.client.config.Scheme.Suspects(s.queue.name).Name
+	waiting, err := link.Await(s.fetching, func() (amqp091.Queue, error) {
+		return trial.channel.QueueDeclarePassive(name, true, false, false, false, nil)
+	})
+	if link.HasCode(err, amqp091.NotFound) {
+		return nil // the next suspect has it declared again
+	}
+	for more := waiting.Messages > 0; more && err == nil; {
+		if flow, _ := s.shared.Flow(); flow != delivery.FlowFull {
+			break
+		}
+		more, err = trial.tryOne(name)
+	}
+	return err
+}
+
+// tryOne fetches a suspect only once it can run alone, so that a crash while it is
+// unsettled is evidence against it.
+func (s *session) tryOne(suspects string) (found bool, err error) {
+	endTrial, err := s.client.solitude.beginTrial(s.fetching)
+	if err != nil {
+		return false, err
+	}
+	defer endTrial()
+	if !s.takeSlot() {
+		return false, s.fetching.Err()
+	}
+	defer func() { <-s.slots }()
+	defer s.client.solitude.clearFloor(s.fetching)()
+
+	d, err := link.Await(s.fetching, func() (*amqp091.Delivery, error) {
+		d, found, err := s.channel.Get(suspects, false)
+		if !found {
+			return nil, err
+		}
+		return &d, nil
+	})
+	if d == nil {
+		return false, err
+	}
+	j := s.newJob(d)
+	crashes, _ := wire.Redeliveries(d)
+	if j.record.Suspicions += crashes; j.record.Suspicions >= suspicionsToTry+crashesToPark {
+		j.aside(func(d *delivery.Delivery) error { return d.Park(errCrashes) })
+	} else {
+		j.hand()
+	}
+	return true, s.awaitInFlight()
+}

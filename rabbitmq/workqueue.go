@@ -1,0 +1,147 @@
+package rabbitmq
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/span"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/topology"
+)
+
+// workQueue is a queue that a handler reads, and the queues that serve it.
+type workQueue struct {
+	client    *Client
+	topic     string
+	name      string
+	config    amqp.QueueConfig
+	marshaler Marshaler
+
+	mu       sync.Mutex
+	listed   []time.Duration
+	expiring map[string]struct{}
+}
+
+func (c *Client) newWorkQueue(topic, name string, config amqp.Config) (*workQueue, error) {
+	if err := topology.CheckName(name); err != nil {
+		return nil, fmt.Errorf("the queue name for topic %.60q is %w", topic, err)
+	}
+	if config.Queue.Arguments["x-queue-type"] == "stream" {
+		return nil, fmt.Errorf("queue %q is a stream, where every reader would see a retry; use a quorum or classic queue", name)
+	}
+	return &workQueue{
+		client: c, topic: topic, name: name, config: config.Queue, marshaler: lossless(config.Marshaler),
+		expiring: map[string]struct{}{},
+	}, nil
+}
+
+// ephemeral queues go with their consumer, so nothing is declared for them until it is needed.
+func (q *workQueue) ephemeral() bool { return q.config.Exclusive || q.config.AutoDelete }
+
+func (q *workQueue) newSubscription() *delivery.Subscription {
+	c := q.client
+	return &delivery.Subscription{
+		Topic: q.topic, Queue: q.name, OnOutcome: c.config.OnOutcome, Logger: c.config.Logger,
+		OnTiers: func(delays []time.Duration) {
+			q.expect(delays)
+			go func() {
+				if err := q.prepare(c.life, time.Time{}); err != nil && c.life.Err() == nil {
+					c.config.Logger.Error("cannot declare a retry tier; a message that needs it will stay unacknowledged", "queue", q.name, "error", err)
+				}
+			}()
+		},
+	}
+}
+
+func (q *workQueue) expect(delays []time.Duration) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	q.listed = append(q.listed, delays...)
+}
+
+// prepare declares the DLQ and every tier known to be needed.
+func (q *workQueue) prepare(ctx context.Context, since time.Time) error {
+	if q.ephemeral() {
+		return nil
+	}
+	scheme := q.client.config.Scheme
+	queues := []topology.Queue{scheme.DLQ(q.name), scheme.Suspects(q.name)}
+	q.mu.Lock()
+	for _, delay := range q.listed {
+		queues = append(queues, scheme.Tier(q.name, delay, 0))
+	}
+	q.mu.Unlock()
+	_, err := q.client.declarer.queues(ctx, since, queues...)
+	return err
+}
+
+// toWait addresses a copy that is to come back after wait.
+func (q *workQueue) toWait(wait delivery.Wait, p amqp091.Publishing) (parcel, error) {
+	c := q.client
+	switch {
+	case q.ephemeral():
+		return q.toExpiringTier(wait, p), nil
+	case wait.Listed:
+		return c.toQueue(c.config.Scheme.Tier(q.name, wait.Delay, p.Priority), p), nil
+	}
+	return c.downLadder(wait.Delay, topology.Destination{RoutingKey: q.name}, p)
+}
+
+// toExpiringTier avoids the ladder, whose exit queue would outlive an ephemeral queue.
+func (q *workQueue) toExpiringTier(wait delivery.Wait, p amqp091.Publishing) parcel {
+	c := q.client
+	if !wait.Listed { // two significant digits keep the tiers few
+		step := topology.Resolution
+		for wait.Delay > 100*step {
+			step *= 10
+		}
+		wait.Delay = span.Ceil(wait.Delay, step)
+	}
+	tier := c.config.Scheme.ExpiringTier(q.name, wait.Delay, p.Priority)
+	q.mu.Lock()
+	q.expiring[tier.Name] = struct{}{}
+	q.mu.Unlock()
+	parcel := c.toQueue(tier, p)
+	parcel.declare = func(ctx context.Context, since time.Time) (declarations, error) {
+		// Only declaring renews it. A classic queue need not age.
+		_, err := c.declarer.queues(ctx, recently(since), tier)
+		return nil, err
+	}
+	return parcel
+}
+
+// removeExpiringTiers tidies up once an ephemeral queue has gone. If it fails, they expire.
+func (q *workQueue) removeExpiringTiers(ctx context.Context) {
+	q.mu.Lock()
+	tiers := q.expiring
+	q.expiring = map[string]struct{}{}
+	q.mu.Unlock()
+	if len(tiers) == 0 {
+		return
+	}
+	conn, err := q.client.control.Conn(ctx)
+	if err != nil {
+		return
+	}
+	_ = link.Do(ctx, func() error {
+		self := topology.Plan{Queues: []topology.Queue{{Name: q.name}}}
+		if !q.config.Exclusive && !errors.Is(topology.Exists(conn, self), topology.ErrMissing) {
+			return nil // another instance still reads it
+		}
+		return link.OnChannel(conn, func(ch *amqp091.Channel) error {
+			for name := range tiers {
+				if _, err := ch.QueueDelete(name, false, false, false); err != nil {
+					return err
+				}
+			}
+			return nil
+		})
+	})
+}
