@@ -1,0 +1,63 @@
+package millpond
+
+import (
+	"log/slog"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+
+	"github.com/millpond-go/millpond/middleware/brake"
+	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/poison"
+	"github.com/millpond-go/millpond/middleware/retry"
+	"github.com/millpond-go/millpond/rabbitmq"
+	"github.com/millpond-go/millpond/topology"
+)
+
+// Config sets up a [Pond]. With only AMQP set, a failed message is retried after 1s, 10s,
+// 1m, 10m and 1h, and then parked.
+type Config struct {
+	// AMQP is the service's own watermill-amqp config.
+	AMQP amqp.Config
+	// FailoverURLs are other nodes of the cluster, tried in turn with the URL in AMQP.
+	FailoverURLs []string
+	// Default is the policy of every handler that Handlers does not name.
+	Default Policy
+	// Handlers holds policies by router handler name. Their unset fields come from Default.
+	Handlers map[string]Policy
+	// Scheme names the tiers, the DLQs and the ladder. Zero gives orders.retry.5m and orders.dlq.
+	Scheme topology.Scheme
+	// OnOutcome, if set, hears what became of each delivery, and of each pause and resume.
+	// It is called concurrently, before the ack, so it should be quick.
+	OnOutcome func(Outcome)
+	// Logger gets a line for each retry and each parking. Nil means slog.Default().
+	Logger *slog.Logger
+}
+
+// Policy is how one handler's failures and duplicates are dealt with.
+type Policy struct {
+	Retry retry.Config
+	// Dedup is on where a Store is given.
+	Dedup  dedup.Config
+	Poison poison.Config
+	Brake  brake.Config
+	// Skip leaves the handler alone. It is the one field that is not inherited, so that
+	// Default can skip all but the handlers that are named.
+	Skip bool
+}
+
+func (p Policy) or(parent Policy) Policy {
+	return Policy{
+		Retry: p.Retry.Or(parent.Retry), Dedup: p.Dedup.Or(parent.Dedup),
+		Poison: p.Poison.Or(parent.Poison), Brake: p.Brake.Or(parent.Brake), Skip: p.Skip,
+	}
+}
+
+type (
+	// Outcome is one report to Config.OnOutcome. Its kinds are constants of package delivery.
+	Outcome = delivery.Outcome
+	// SubscriberConfig sets up a subscriber; see [Pond.NewSubscriber].
+	SubscriberConfig = rabbitmq.SubscriberConfig
+	// PublisherConfig sets up a publisher; see [Pond.NewPublisher].
+	PublisherConfig = rabbitmq.PublisherConfig
+)

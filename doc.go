@@ -1,0 +1,15 @@
+// Package millpond gives Watermill handlers on RabbitMQ delayed retries, deduplication and a
+// dead-letter queue, and loses no message in doing so.
+//
+// A [Pond] holds the connections and the policies. Its middleware nests, from the outside in,
+//
+//	poison(retry(brake(dedup(handler))))
+//
+// so dedup releases a failed message's key, the brake spares its retries during an outage,
+// retry sends it to wait in the broker, and poison parks what retry gives up on. Each is a
+// package under middleware/ that also works alone.
+//
+// A delivery is acked only once it was handled and its outputs published, is a duplicate of
+// a handled one, has a copy that the broker confirmed and routed, or was given up by a
+// policy that says so.
+package millpond

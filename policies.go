@@ -1,0 +1,175 @@
+package millpond
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/millpond-go/millpond/middleware/brake"
+	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/poison"
+	"github.com/millpond-go/millpond/middleware/retry"
+)
+
+// Policies is the part of a [Pond] that needs no broker: it picks each handler's policy and
+// nests the middlewares. Only another transport, such as millpondtest, needs one of its own.
+type Policies struct {
+	config Config
+	report func(Outcome)
+
+	mu      sync.Mutex
+	chains  map[string]*chain
+	checked map[string]bool // the handlers that Plugin has seen
+}
+
+// chain is one handler's middlewares. A skipped handler's is empty.
+type chain struct {
+	outsideIn []message.HandlerMiddleware
+	brake     *brake.Brake
+}
+
+// NewPolicies checks config's policies, and names the handler, field, value and fix of each fault.
+func NewPolicies(config Config) (*Policies, error) {
+	p := &Policies{config: config, report: newReporter(config), chains: map[string]*chain{}, checked: map[string]bool{}}
+	if _, err := p.newChain("", config.Default); err != nil {
+		return nil, fmt.Errorf("policy Default: %w", err)
+	}
+	var errs []error
+	for _, name := range slices.Sorted(maps.Keys(config.Handlers)) {
+		chain, err := p.newChain(name, config.Handlers[name].or(config.Default))
+		if p.chains[name] = chain; err != nil {
+			errs = append(errs, fmt.Errorf("handler %q: %w", name, err))
+		}
+	}
+	if errs != nil {
+		return nil, errors.Join(errs...)
+	}
+	return p, nil
+}
+
+func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
+	poisoner, poisonErr := poison.New(policy.Poison)
+	retrier, retryErr := retry.New(policy.Retry)
+	deduplicator, dedupErr := dedup.New(policy.Dedup)
+	handlerBrake, brakeErr := brake.New(policy.Brake, func(outcome Outcome) {
+		outcome.Handler = handler
+		p.report(outcome)
+	})
+	if _, hasExchange := p.config.AMQP.Queue.Arguments["x-dead-letter-exchange"]; policy.Poison.Action == poison.Reject && !hasExchange {
+		poisonErr = errors.New("Poison.Action is Reject, but AMQP.Queue.Arguments has no x-dead-letter-exchange; add it, or name the exchange with poison.RejectTo")
+	}
+	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr); err != nil || policy.Skip {
+		return &chain{}, err
+	}
+	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, deduplicator}, handlerBrake}, nil
+}
+
+func (p *Policies) chain(handler string) *chain {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.chains[handler] == nil {
+		p.chains[handler], _ = p.newChain(handler, p.config.Default) // NewPolicies checked it
+	}
+	return p.chains[handler]
+}
+
+// certainTiers are the delays that any subscription will need. With named handlers there
+// are none, since a subscription is not told its handler's name.
+func (p *Policies) certainTiers() []time.Duration {
+	if len(p.config.Handlers) > 0 || p.config.Default.Skip {
+		return nil
+	}
+	return p.config.Default.Retry.Tiers()
+}
+
+type appliedKey struct{}
+
+// Middleware runs next under its handler's policy, if the message has a [delivery.Delivery].
+func (p *Policies) Middleware(next message.HandlerFunc) message.HandlerFunc {
+	var nested sync.Map // handler name → message.HandlerFunc
+	return func(msg *message.Message) ([]*message.Message, error) {
+		ctx := msg.Context()
+		d := delivery.Of(msg)
+		if d == nil || ctx.Value(appliedKey{}) == d { // added to both the router and the handler
+			return next(msg)
+		}
+		name := message.HandlerNameFromCtx(ctx)
+		handler, ok := nested.Load(name)
+		if !ok {
+			handler, _ = nested.LoadOrStore(name, p.chain(name).around(next))
+		}
+		return handler.(message.HandlerFunc)(msg)
+	}
+}
+
+func (c *chain) around(next message.HandlerFunc) message.HandlerFunc {
+	if len(c.outsideIn) == 0 {
+		return next
+	}
+	var handler message.HandlerFunc = func(msg *message.Message) ([]*message.Message, error) {
+		ctx := msg.Context()
+		msg.SetContext(context.WithValue(ctx, appliedKey{}, delivery.From(ctx)))
+		return next(msg)
+	}
+	for _, middleware := range slices.Backward(c.outsideIn) {
+		handler = middleware(handler)
+	}
+	return handler
+}
+
+// Plugin is a message.RouterPlugin. It stops the router from starting if Config.Handlers
+// has a name that none of its handlers has, as that policy would silently not apply.
+func (p *Policies) Plugin(router *message.Router) error {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	for name := range router.Handlers() {
+		p.checked[name] = true
+	}
+	var errs []error
+	for _, name := range slices.Sorted(maps.Keys(p.config.Handlers)) {
+		if !p.checked[name] {
+			errs = append(errs, fmt.Errorf("millpond: Config.Handlers has a policy for %q, but %w", name, p.noSuchHandler()))
+		}
+	}
+	return errors.Join(errs...)
+}
+
+func (p *Policies) noSuchHandler() error {
+	return fmt.Errorf("the router has no such handler; it has %q", slices.Sorted(maps.Keys(p.checked)))
+}
+
+// Pause stops a handler from fetching until [Policies.Resume]. Running calls finish, and
+// what was already fetched is put off with no retry spent. A wrong name is an error once
+// [Policies.Plugin] has run.
+func (p *Policies) Pause(handler string) error { return p.withBrake(handler, (*brake.Brake).Pause) }
+
+// Resume undoes [Policies.Pause], or opens a brake that closed by itself.
+func (p *Policies) Resume(handler string) error { return p.withBrake(handler, (*brake.Brake).Resume) }
+
+func (p *Policies) withBrake(handler string, use func(*brake.Brake)) error {
+	var err error
+	p.mu.Lock()
+	if len(p.checked) > 0 && !p.checked[handler] && p.chains[handler] == nil {
+		err = fmt.Errorf("millpond: handler %q: %w", handler, p.noSuchHandler())
+	}
+	p.mu.Unlock()
+	if err != nil {
+		return err
+	}
+	handlerBrake := p.chain(handler).brake
+	if handlerBrake == nil {
+		return fmt.Errorf("millpond: handler %q is skipped by its policy, so it has no brake", handler)
+	}
+	use(handlerBrake)
+	return nil
+}
+
+// Report logs an outcome and passes it to Config.OnOutcome. It is for a transport to call.
+func (p *Policies) Report(outcome Outcome) { p.report(outcome) }

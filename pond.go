@@ -1,0 +1,149 @@
+package millpond
+
+import (
+	"errors"
+	"fmt"
+	"sync"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/millpond-go/millpond/rabbitmq"
+)
+
+// Pond applies a service's policies to its handlers, over its own connections to RabbitMQ.
+type Pond struct {
+	config    Config
+	policies  *Policies
+	home      *rabbitmq.Client
+	publisher *rabbitmq.Publisher
+
+	mu      sync.Mutex
+	clients map[amqp.ConnectionConfig]*rabbitmq.Client // nil once closed
+}
+
+// New checks config and connects to the broker. No error holds the password.
+func New(config Config) (*Pond, error) {
+	own := &struct{ message.Publisher }{} // filled in below: a bad policy is refused before any dialing
+	if config.Default.Poison.Publisher == nil {
+		config.Default.Poison.Publisher = own
+	}
+	policies, err := NewPolicies(config)
+	if err != nil {
+		return nil, fmt.Errorf("millpond: %w", err)
+	}
+	p := &Pond{config: config, policies: policies, clients: map[amqp.ConnectionConfig]*rabbitmq.Client{}}
+	if p.home, err = p.client(config.AMQP.Connection); err != nil {
+		return nil, err
+	}
+	if p.publisher, err = p.NewPublisher(PublisherConfig{}); err != nil {
+		return nil, errors.Join(err, p.Close())
+	}
+	own.Publisher = p.publisher
+	return p, nil
+}
+
+// Middleware is the message.HandlerMiddleware to add to a router or a handler.
+// It leaves handlers on other Pub/Subs alone.
+func (p *Pond) Middleware(next message.HandlerFunc) message.HandlerFunc {
+	return p.home.Adopt(p.policies.Middleware(next), next)
+}
+
+// Plugin is a message.RouterPlugin; see [Policies.Plugin].
+func (p *Pond) Plugin(router *message.Router) error { return p.policies.Plugin(router) }
+
+// Pause stops a handler from fetching; see [Policies.Pause].
+func (p *Pond) Pause(handler string) error { return p.policies.Pause(handler) }
+
+// Resume lets a paused handler fetch again.
+func (p *Pond) Resume(handler string) error { return p.policies.Resume(handler) }
+
+// Publisher returns the pond's publisher. Its success means confirmed and routed, and it
+// honours Watermill's delay metadata.
+func (p *Pond) Publisher() *rabbitmq.Publisher { return p.publisher }
+
+// NewPublisher returns a publisher with other settings, or for another amqp.Config.
+func (p *Pond) NewPublisher(config PublisherConfig) (*rabbitmq.Publisher, error) {
+	client, err := p.resolve(&config.AMQP)
+	if err != nil {
+		return nil, err
+	}
+	return prefixed(client.NewPublisher(config))
+}
+
+// NewSubscriber returns a subscriber that any number of handlers can share.
+func (p *Pond) NewSubscriber(config SubscriberConfig) (*rabbitmq.Subscriber, error) {
+	client, err := p.resolve(&config.AMQP)
+	if err != nil {
+		return nil, err
+	}
+	return prefixed(client.NewSubscriber(config, p.policies.certainTiers()...))
+}
+
+// Adapt returns config made fit for the stock amqp.NewSubscriber under [Pond.Middleware].
+// That subscriber is serial, abandons its running handler when it closes, and cannot set
+// aside a message that crashes the process, so prefer [Pond.NewSubscriber].
+func (p *Pond) Adapt(config amqp.Config) (amqp.Config, error) {
+	client, err := p.resolve(&config)
+	if err != nil {
+		return amqp.Config{}, err
+	}
+	return prefixed(client.Adapt(config, p.policies.certainTiers()...))
+}
+
+// Close closes the pond's subscribers, which waits for their running handlers, and then its connections.
+func (p *Pond) Close() error {
+	p.mu.Lock()
+	clients := p.clients
+	p.clients = nil
+	p.mu.Unlock()
+	var draining sync.WaitGroup
+	for _, client := range clients {
+		draining.Go(client.Drain) // a handler may publish through any of them
+	}
+	draining.Wait()
+	var errs []error
+	for _, client := range clients {
+		errs = append(errs, client.Close())
+	}
+	return errors.Join(errs...)
+}
+
+// resolve fills in what config leaves to the pond, and returns the client of its broker.
+func (p *Pond) resolve(config *amqp.Config) (*rabbitmq.Client, error) {
+	home := p.config.AMQP
+	if config.Marshaler == nil && config.Exchange.GenerateName == nil && config.Queue.GenerateName == nil && config.Connection.AmqpURI == "" {
+		*config = home
+	}
+	if config.Connection.AmqpURI == "" || config.Connection.AmqpURI == home.Connection.AmqpURI && config.Connection.TLSConfig == nil && config.Connection.AmqpConfig == nil {
+		config.Connection = home.Connection
+	}
+	return p.client(config.Connection)
+}
+
+func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	if p.clients == nil {
+		return nil, fmt.Errorf("millpond: the pond is %w", rabbitmq.ErrClosed)
+	}
+	if client := p.clients[connection]; client != nil {
+		return client, nil
+	}
+	config := rabbitmq.Config{Connection: connection, Scheme: p.config.Scheme, OnOutcome: p.policies.Report, Logger: p.config.Logger}
+	if connection.AmqpURI == p.config.AMQP.Connection.AmqpURI {
+		config.FailoverURLs = p.config.FailoverURLs
+	}
+	client, err := prefixed(rabbitmq.Connect(config))
+	if err == nil {
+		p.clients[connection] = client
+	}
+	return client, err
+}
+
+func prefixed[T any](value T, err error) (T, error) {
+	if err != nil {
+		err = fmt.Errorf("millpond: %w", err)
+	}
+	return value, err
+}
