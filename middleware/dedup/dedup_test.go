@@ -170,3 +170,16 @@ func TestAFailedReleaseOnlyDelaysTheRetry(t *testing.T) {
 		require.Equal(t, delivery.Handled, w.deliver(order).Kind)
 	})
 }
+
+// As when Watermill's Retry is outermost, and a middleware between it and ours fails.
+func TestACallThatAnOuterMiddlewareRepeatsLeavesNoClaimBehind(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorker(t, dedup.Config{Store: dedup.NewMemoryStore(0)}, succeed)
+		inner := w.chain
+		w.chain = func(msg *message.Message) ([]*message.Message, error) {
+			_, _ = inner(msg)
+			return inner(msg)
+		}
+		require.Equal(t, delivery.Handled, w.deliver(order).Kind)
+	})
+}

@@ -26,6 +26,7 @@ func Wrap(h HandlerFunc) message.HandlerFunc {
 		if !d.enter(msg) {
 			return h(d, msg)
 		}
+		d.abandon()
 		if d.ackedGone {
 			ctx = context.WithoutCancel(ctx) // the ack has cancelled it
 		}
@@ -75,18 +76,27 @@ func (d *Delivery) enter(msg *message.Message) bool {
 		d.ackedGone = !d.owned || d.phase == settled
 	}
 	d.managed, d.started = true, time.Now()
-	d.outcome, d.steps, d.causes = Outcome{}, nil, causes{}
+	d.outcome, d.causes = Outcome{}, causes{}
 	d.setPhase(running)
 	return true
+}
+
+// abandon ends the steps of an earlier success that an outer middleware is now repeating.
+// They see a message that returns by itself, so they let go of it and make no copy.
+func (d *Delivery) abandon() {
+	d.requeued = true
+	_ = d.runSteps(ErrInterrupted)
+	d.requeued = false
 }
 
 func (d *Delivery) leave(msg *message.Message) {
 	d.took = cmp.Or(d.took, time.Since(d.started))
 	switch {
-	case d.owned && !d.ackedGone: // the transport settles
+	case d.owned && !d.ackedGone, d.watched: // the transport settles, or the watcher
 	case len(d.steps) == 0 || d.ackedGone || d.Subscription.Handler() == "":
 		d.finish(d.chainErr) // no router's verdict is to come, or nothing waits for it
 	default:
+		d.watched = true
 		defer func() { go d.watch(msg) }()
 	}
 	d.mu.Lock()

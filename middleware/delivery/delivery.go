@@ -42,6 +42,7 @@ type Delivery struct {
 	ackedEarly bool
 	ackedGone  bool // acked to the broker already, so only a copy can save it
 	requeued   bool
+	watched    bool
 	chainErr   error
 	steps      []func(error) error
 	outcome    Outcome

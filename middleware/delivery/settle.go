@@ -104,10 +104,16 @@ func (d *Delivery) watch(msg *message.Message) {
 	d.finish(verdict)
 }
 
-func (d *Delivery) finish(err error) (ack bool) {
+func (d *Delivery) runSteps(err error) error {
 	for _, step := range d.steps {
 		err = step(err)
 	}
+	d.steps = nil
+	return err
+}
+
+func (d *Delivery) finish(err error) (ack bool) {
+	err = d.runSteps(err)
 	if err != nil && d.owned && !d.Resolved() {
 		// No middleware took it. A requeue would spin, and count toward a delivery limit.
 		err = d.PutOff(err)
