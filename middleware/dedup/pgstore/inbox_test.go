@@ -5,6 +5,7 @@ import (
 	"database/sql"
 	"errors"
 	"fmt"
+	"log/slog"
 	"sync"
 	"testing"
 	"time"
@@ -36,7 +37,7 @@ type fixture struct {
 
 func withEachDriver(t *testing.T, test func(*testing.T, *fixture)) {
 	t.Parallel()
-	config := pgstore.Config{Table: `In "box"`, SweepEvery: time.Millisecond}
+	config := pgstore.Config{Table: `In "box"`, SweepEvery: time.Millisecond, Logger: slog.New(slog.DiscardHandler)}
 	for name, open := range map[string]func(*fixture) error{
 		"pgx": func(f *fixture) (err error) {
 			pool := connect(f.t, f.proxy.URL(), 3)

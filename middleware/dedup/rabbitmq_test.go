@@ -1,0 +1,286 @@
+package dedup_test
+
+import (
+	"context"
+	"fmt"
+	"log/slog"
+	"maps"
+	"os"
+	"os/exec"
+	"sync"
+	"sync/atomic"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/google/uuid"
+	"github.com/rabbitmq/amqp091-go"
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/dedup/redisstore"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/retry"
+)
+
+const patience, poll = time.Minute, 10 * time.Millisecond
+
+// site is a vhost and a Redis that routers share. It tallies their outcomes.
+type site struct {
+	t                         *testing.T
+	amqpURL, redisURL, prefix string
+	orders, next              string // queues
+	backoff                   retry.Backoff
+	lease                     time.Duration
+
+	mu       sync.Mutex
+	outcomes tally
+}
+
+type tally map[delivery.Kind]int
+
+func newSite(t *testing.T) *site {
+	t.Parallel()
+	return siteAt(t, testenv.AMQPURL(t), testenv.RedisURL(t), testenv.Name(t))
+}
+
+func siteAt(t *testing.T, amqpURL, redisURL, name string) *site {
+	return &site{
+		t: t, amqpURL: amqpURL, redisURL: redisURL, prefix: name, orders: name + "_orders", next: name + "_next",
+		backoff: retry.Steps(50 * time.Millisecond), outcomes: tally{},
+	}
+}
+
+// serve runs a router of its own with one handler, whose outputs go to s.next.
+func (s *site) serve(queue string, handler message.HandlerFunc) message.Publisher {
+	options, err := redis.ParseURL(s.redisURL)
+	require.NoError(s.t, err)
+	rdb := redis.NewClient(options)
+	s.t.Cleanup(func() { rdb.Close() })
+	pond, err := millpond.New(millpond.Config{
+		AMQP: amqp.NewDurableQueueConfig(s.amqpURL),
+		Default: millpond.Policy{
+			Retry: retry.Config{Backoff: s.backoff},
+			Dedup: dedup.Config{Store: redisstore.New(rdb).WithPrefix(s.prefix), Lease: s.lease},
+		},
+		Logger: slog.New(slog.DiscardHandler),
+		OnOutcome: func(outcome delivery.Outcome) {
+			s.mu.Lock()
+			defer s.mu.Unlock()
+			s.outcomes[outcome.Kind]++
+		},
+	})
+	require.NoError(s.t, err)
+	s.t.Cleanup(func() { assert.NoError(s.t, pond.Close()) })
+	sub, err := pond.NewSubscriber(millpond.SubscriberConfig{Concurrency: 4})
+	require.NoError(s.t, err)
+	router, err := message.NewRouter(message.RouterConfig{}, nil)
+	require.NoError(s.t, err)
+	router.AddMiddleware(pond.Middleware, middleware.CorrelationID)
+	router.AddHandler(queue, queue, sub, s.next, pond.Publisher(), handler)
+	go func() { assert.NoError(s.t, router.Run(context.Background())) }()
+	s.t.Cleanup(func() { assert.NoError(s.t, router.Close()) })
+	select {
+	case <-router.Running():
+	case <-time.After(patience):
+		s.t.Fatal("the router did not start")
+	}
+	return pond.Publisher()
+}
+
+// send publishes each payload under a new UUID, all in one flow.
+func (s *site) send(queue string, payloads ...string) {
+	channel := testenv.Channel(s.t, s.amqpURL)
+	_, err := channel.QueueDeclare(queue, true, false, false, false, nil)
+	require.NoError(s.t, err)
+	for _, payload := range payloads {
+		require.NoError(s.t, channel.Publish("", queue, false, false, amqp091.Publishing{
+			Headers: amqp091.Table{amqp.DefaultMessageUUIDHeaderKey: uuid.NewString(), "correlation_id": "flow"},
+			Body:    []byte(payload),
+		}))
+	}
+}
+
+func (s *site) tally() tally {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return maps.Clone(s.outcomes)
+}
+
+// await waits for exactly these outcomes, and any number of put-offs.
+func (s *site) await(want tally) {
+	s.t.Helper()
+	require.EventuallyWithT(s.t, func(c *assert.CollectT) {
+		got := s.tally()
+		delete(got, delivery.PutOff)
+		assert.Equal(c, want, got)
+	}, patience, poll)
+}
+
+func (s *site) awaitPutOffs(n int) {
+	s.t.Helper()
+	require.Eventually(s.t, func() bool { return s.tally()[delivery.PutOff] >= n }, patience, poll)
+}
+
+// failFirst fails the first n calls, and counts them all.
+func failFirst(n int32, calls *atomic.Int32) message.HandlerFunc {
+	return func(*message.Message) ([]*message.Message, error) {
+		if calls.Add(1) <= n {
+			return nil, errBroken
+		}
+		return nil, nil
+	}
+}
+
+func TestAMessageThatFailsSucceedsAndIsSentAgainMakesTwoCalls(t *testing.T) {
+	s := newSite(t)
+	var calls atomic.Int32
+	s.serve(s.orders, failFirst(1, &calls))
+	s.send(s.orders, "a")
+	s.await(tally{delivery.Retried: 1, delivery.Handled: 1})
+	s.send(s.orders, "a")
+	s.await(tally{delivery.Retried: 1, delivery.Handled: 1, delivery.Duplicate: 1})
+	require.EqualValues(t, 2, calls.Load())
+}
+
+func TestOneMessageAtTwoRoutersRunsOnceEvenPastItsLease(t *testing.T) {
+	s := newSite(t)
+	s.lease = 1500 * time.Millisecond
+	var calls atomic.Int32
+	finish := make(chan struct{})
+	for range 2 {
+		s.serve(s.orders, func(msg *message.Message) ([]*message.Message, error) {
+			calls.Add(1)
+			select {
+			case <-finish:
+			case <-t.Context().Done():
+			}
+			return nil, nil
+		})
+	}
+	s.send(s.orders, "a", "a")
+	s.awaitPutOffs(3) // a second apart, so the first lease is over
+	close(finish)
+	s.await(tally{delivery.Handled: 1, delivery.Duplicate: 1})
+	require.EqualValues(t, 1, calls.Load())
+}
+
+func TestOneMessageInTwoQueuesIsHandledOnceInEach(t *testing.T) {
+	s := newSite(t)
+	var first, second atomic.Int32
+	s.serve(s.orders, failFirst(0, &first))
+	s.serve(s.next, failFirst(0, &second))
+	s.send(s.orders, "a", "a")
+	s.send(s.next, "a", "a")
+	s.await(tally{delivery.Handled: 2, delivery.Duplicate: 2})
+	require.Equal(t, []int32{1, 1}, []int32{first.Load(), second.Load()})
+}
+
+func TestAResendIsHandledOnceWhileSiblingsOfOneFlowAreAllHandled(t *testing.T) {
+	s := newSite(t)
+	seen := make(chan string, 4)
+	s.serve(s.orders, func(msg *message.Message) ([]*message.Message, error) {
+		seen <- string(msg.Payload)
+		return nil, nil
+	})
+	s.send(s.orders, "reserve", "charge", "reserve", "ship")
+	s.await(tally{delivery.Handled: 3, delivery.Duplicate: 1})
+	require.ElementsMatch(t, []string{"reserve", "charge", "ship"}, []string{<-seen, <-seen, <-seen})
+}
+
+const (
+	doomedSiteVar = "DEDUP_TEST_DOOMED_SITE"
+	doomedLease   = 3 * time.Second
+)
+
+func TestAKilledWorkersMessageRunsAgainAfterTheLease(t *testing.T) {
+	if name := os.Getenv(doomedSiteVar); name != "" {
+		s := siteAt(t, os.Getenv("AMQP_URL"), os.Getenv("REDIS_URL"), name)
+		s.lease = doomedLease
+		s.serve(s.orders, func(msg *message.Message) ([]*message.Message, error) {
+			self, _ := os.FindProcess(os.Getpid())
+			assert.NoError(t, self.Kill())
+			return awaitCancel(msg)
+		})
+		s.await(tally{delivery.Handled: 1})
+		return
+	}
+	s := newSite(t)
+	s.send(s.orders, "a")
+	worker := exec.CommandContext(t.Context(), os.Args[0], "-test.run=^"+t.Name()+"$")
+	worker.Env = append(os.Environ(), doomedSiteVar+"="+s.prefix, "AMQP_URL="+s.amqpURL)
+	started := time.Now()
+	output, err := worker.CombinedOutput()
+	require.EqualError(t, err, "signal: killed", string(output))
+
+	s.serve(s.orders, func(*message.Message) ([]*message.Message, error) {
+		assert.Greater(t, time.Since(started), doomedLease)
+		return nil, nil
+	})
+	s.await(tally{delivery.Handled: 1})
+}
+
+func TestAParkedMessageThatIsReplayedInsideTheWindowRuns(t *testing.T) {
+	s := newSite(t)
+	s.backoff = retry.Never
+	s.serve(s.orders, failFirst(1, new(atomic.Int32)))
+	s.send(s.orders, "a")
+	parked := testenv.Take(t, s.amqpURL, s.orders+".dlq")
+	replay := amqp091.Publishing{Headers: parked.Headers, Body: parked.Body}
+	require.NoError(t, testenv.Channel(t, s.amqpURL).Publish("", s.orders, false, false, replay))
+	s.await(tally{delivery.Parked: 1, delivery.Handled: 1})
+}
+
+func TestAStoreOutageLosesNothingParksNothingAndSpendsNoRetry(t *testing.T) {
+	const messages = 4
+	s := newSite(t)
+	proxy := testenv.NewProxy(t, s.redisURL)
+	s.redisURL, s.backoff = proxy.URL(), retry.Never
+	var calls atomic.Int32
+	s.serve(s.orders, failFirst(0, &calls))
+	s.send(s.orders, "before")
+	s.await(tally{delivery.Handled: 1})
+
+	proxy.Refuse()
+	proxy.Cut()
+	for i := range messages {
+		s.send(s.orders, fmt.Sprint(i))
+	}
+	s.awaitPutOffs(2 * messages)
+	require.EqualValues(t, 1, calls.Load())
+	proxy.Restore()
+	s.await(tally{delivery.Handled: 1 + messages})
+}
+
+func TestTwoEqualOutputsOfOneRunStayDistinct(t *testing.T) {
+	s := newSite(t)
+	s.serve(s.next, succeed)
+	s.serve(s.orders, func(*message.Message) ([]*message.Message, error) {
+		return []*message.Message{newMessage(uuid.NewString(), "line"), newMessage(uuid.NewString(), "line")}, nil
+	})
+	s.send(s.orders, "a")
+	s.await(tally{delivery.Handled: 3})
+}
+
+func TestARerunsOutputsMatchTheFirstRuns(t *testing.T) {
+	s := newSite(t)
+	var lines, runs atomic.Int32
+	pub := s.serve(s.next, failFirst(0, &lines))
+	s.serve(s.orders, func(msg *message.Message) ([]*message.Message, error) {
+		for range 2 {
+			line := newMessage(uuid.NewString(), "line", "correlation_id", "flow")
+			line.SetContext(msg.Context())
+			assert.NoError(t, pub.Publish(s.next, line))
+		}
+		return failFirst(1, &runs)(msg)
+	})
+	s.send(s.orders, "a")
+	s.await(tally{delivery.Retried: 1, delivery.Handled: 3, delivery.Duplicate: 2})
+	require.EqualValues(t, 2, lines.Load())
+}
