@@ -3,6 +3,7 @@ package redisstore_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"net"
 	"sync"
 	"sync/atomic"
@@ -128,37 +129,36 @@ func TestACallEndsWithItsContextWhileTheServerStalls(t *testing.T) {
 	require.Equal(t, dedup.InFlight, claim(t, store, key, "bob"))
 }
 
-// lossyConn loses one reply when told to, and counts its writes.
+// lossyConn breaks on the next reply when told to, and counts its writes.
 type lossyConn struct {
 	net.Conn
 	lose   *atomic.Bool
 	writes *atomic.Int64
+	broken bool
 }
 
-func (c lossyConn) Read(p []byte) (int, error) {
+func (c *lossyConn) Read(p []byte) (int, error) {
+	if c.broken {
+		return 0, io.EOF
+	}
 	n, err := c.Conn.Read(p)
-	if n > 0 && c.lose.CompareAndSwap(true, false) {
-		return 0, &net.OpError{Op: "read", Err: timeoutError{}}
+	if c.broken = n > 0 && c.lose.CompareAndSwap(true, false); c.broken {
+		return 0, io.EOF
 	}
 	return n, err
 }
 
-func (c lossyConn) Write(p []byte) (int, error) {
+func (c *lossyConn) Write(p []byte) (int, error) {
 	c.writes.Add(1)
 	return c.Conn.Write(p)
 }
-
-type timeoutError struct{}
-
-func (timeoutError) Error() string { return "reply lost" }
-func (timeoutError) Timeout() bool { return true }
 
 func lossyStore(t *testing.T) (dedup.Store, lossyConn) {
 	control := lossyConn{lose: new(atomic.Bool), writes: new(atomic.Int64)}
 	store := redisstore.New(connect(t, testenv.RedisURL(t), func(o *redis.Options) {
 		o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
 			conn, err := new(net.Dialer).DialContext(ctx, network, addr)
-			return lossyConn{conn, control.lose, control.writes}, err
+			return &lossyConn{Conn: conn, lose: control.lose, writes: control.writes}, err
 		}
 	})).WithPrefix(testenv.Name(t))
 	claim(t, store, "warm-up", "ann")
