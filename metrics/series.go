@@ -1,0 +1,89 @@
+package metrics
+
+import (
+	"strings"
+
+	"github.com/prometheus/client_golang/prometheus"
+
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+const overflow = "other"
+
+var kinds = []delivery.Kind{
+	delivery.Handled, delivery.Retried, delivery.Snoozed, delivery.PutOff, delivery.Duplicate,
+	delivery.Parked, delivery.Discarded, delivery.Rejected, delivery.Requeued, delivery.Interrupted,
+}
+
+type pair struct{ handler, queue string }
+
+// series holds one pair's metrics, so that a delivery costs one look-up.
+type series struct {
+	outcomes           map[delivery.Kind]prometheus.Counter
+	replays            prometheus.Counter
+	duration, lateness prometheus.Observer
+}
+
+func (o *Outcomes) seriesOf(p pair) *series {
+	o.mu.RLock()
+	p = o.bound(p)
+	s := o.series[p]
+	o.mu.RUnlock()
+	if s != nil {
+		return s
+	}
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	if p = o.bound(p); o.series[p] == nil {
+		o.series[p] = o.newSeries(label(p.handler), label(p.queue))
+		o.brakeLocked(p.handler)
+	}
+	return o.series[p]
+}
+
+// bound needs o.mu.
+func (o *Outcomes) bound(p pair) pair {
+	if uint(len(o.series)) >= o.config.MaxPairs && o.series[p] == nil {
+		return pair{overflow, overflow}
+	}
+	return p
+}
+
+// newSeries starts every counter at zero, or increase() would miss the first parking.
+func (o *Outcomes) newSeries(handler, queue string) *series {
+	s := &series{
+		outcomes: map[delivery.Kind]prometheus.Counter{},
+		replays:  o.replays.WithLabelValues(handler, queue),
+		duration: o.duration.WithLabelValues(handler, queue),
+		lateness: o.lateness.WithLabelValues(handler, queue),
+	}
+	for _, kind := range kinds {
+		s.outcomes[kind] = o.outcomes.WithLabelValues(handler, queue, string(kind))
+	}
+	return s
+}
+
+// brake goes by handler alone: one that is paused before its first delivery has no queue yet.
+func (o *Outcomes) brake(handler string) prometheus.Gauge {
+	o.mu.Lock()
+	defer o.mu.Unlock()
+	return o.brakeLocked(handler)
+}
+
+func (o *Outcomes) brakeLocked(handler string) prometheus.Gauge {
+	if uint(len(o.brakes)) >= o.config.MaxPairs && !o.brakes[handler] {
+		handler = overflow
+	}
+	o.brakes[handler] = true
+	return o.paused.WithLabelValues(label(handler))
+}
+
+func foldGenerated(queue string) string {
+	if strings.HasPrefix(queue, "amq.gen-") {
+		return "amq.gen"
+	}
+	return queue
+}
+
+// label makes a name valid UTF-8, without which the client panics.
+func label(name string) string { return strings.ToValidUTF8(name, "\uFFFD") }

@@ -1,0 +1,38 @@
+package tracing
+
+import (
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// OnOutcome is for millpond.Config.OnOutcome. Under the producer's span it adds one for
+// every outcome but success, such as "retried orders" or "parked orders", and a
+// "replayed orders" when a message is back from the dead letters.
+func (t *Tracer) OnOutcome(outcome delivery.Outcome) {
+	msg := outcome.Message
+	if msg == nil || outcome.Kind == delivery.Handled && !outcome.Replayed {
+		return
+	}
+	producer := t.extract(msg)
+	about := describe(outcome.Queue, msg, handlerKey.String(outcome.Handler), retryKey.Int(outcome.Retry))
+	if outcome.Replayed {
+		at := trace.WithTimestamp(outcome.Started)
+		_, span := t.tracer.Start(producer, "replayed "+outcome.Queue, about, at)
+		span.End(at)
+	}
+	if outcome.Kind == delivery.Handled {
+		return
+	}
+
+	// The span covers the time that it took to store a copy.
+	_, span := t.tracer.Start(producer, string(outcome.Kind)+" "+outcome.Queue, about,
+		trace.WithAttributes(outcomeKey.String(string(outcome.Kind))), trace.WithTimestamp(outcome.Started.Add(outcome.Duration)))
+	defer span.End()
+	if outcome.Delay > 0 {
+		span.SetAttributes(delayKey.Int64(outcome.Delay.Milliseconds()))
+	}
+	if outcome.Err != nil && outcome.Kind != delivery.Snoozed {
+		fail(span, outcome.Err)
+	}
+}
