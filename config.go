@@ -28,7 +28,8 @@ type Config struct {
 	// Scheme names the tiers, the DLQs and the ladder. Zero gives orders.retry.5m and orders.dlq.
 	Scheme topology.Scheme
 	// OnOutcome, if set, hears what became of each delivery, and of each pause and resume.
-	// It is called concurrently, before the ack, so it should be quick.
+	// It is called concurrently, before the ack, so it should be quick. A short retry's
+	// own outcome can overtake the report that sent it to wait.
 	OnOutcome func(Outcome)
 	// Logger gets a line for each retry and each parking. Nil means slog.Default().
 	Logger *slog.Logger
@@ -37,7 +38,7 @@ type Config struct {
 // Policy is how one handler's failures and duplicates are dealt with.
 type Policy struct {
 	Retry retry.Config
-	// Dedup is on where a Store is given.
+	// Dedup is on where a Store or an Inbox is given.
 	Dedup  dedup.Config
 	Poison poison.Config
 	Brake  brake.Config

@@ -82,11 +82,7 @@ func TestAnUndeliverableDelayedMessageIsHeldAndHoldsUpNoOther(t *testing.T) {
 
 	r.Await(delivery.Handled, 100)
 	exit := topology.Scheme{}.Exit(topology.Destination{RoutingKey: r.Queue + "-missing"}).Name
-	require.Eventually(t, func() bool {
-		var queue struct{ Messages int }
-		testenv.Management(t, "GET", "/queues/"+testenv.VHost(r.URL)+"/"+exit, nil, &queue)
-		return queue.Messages == 100
-	}, rig.Patience, 250*ms)
+	awaitHeld(t, r, exit, 100)
 }
 
 func TestADelayedMessageWhoseExitIsDeletedFallsIntoTheCatchAll(t *testing.T) {

@@ -3,7 +3,6 @@ package millpond_test
 import (
 	"errors"
 	"fmt"
-	"strconv"
 	"testing"
 	"time"
 
@@ -125,11 +124,7 @@ func TestJitterSpreadsABurstOverABoundedSetOfQueues(t *testing.T) {
 		}
 		return nil
 	})
-	payloads := make([]string, burst)
-	for i := range payloads {
-		payloads[i] = strconv.Itoa(i)
-	}
-	r.Send(r.Queue, payloads...)
+	r.Send(r.Queue, numbered(burst)...)
 	r.Await(delivery.Handled, burst)
 
 	var quarters [4]int

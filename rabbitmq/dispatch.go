@@ -26,6 +26,7 @@ type job struct {
 
 func (s *session) newJob(d *amqp091.Delivery) *job {
 	s.acks.track(d.DeliveryTag)
+	s.delivered = true
 	return &job{
 		inHand:  inHand{arrival: arrive(*d, s.queue.name), queue: s.queue, returning: s.returning},
 		session: s, record: wire.Resume(d, s.queue.name),

@@ -24,6 +24,7 @@ type session struct {
 	inFlight sync.WaitGroup
 
 	tag        string
+	delivered  bool
 	flow       delivery.Flow
 	deliveries <-chan amqp091.Delivery // nil while there is no consumer
 }

@@ -134,9 +134,10 @@ func (s *subscription) run(current *session) {
 			opened := time.Now()
 			err = current.consume()
 			s.sessions.Go(current.retire)
-			if current = nil; time.Since(opened) > time.Second {
+			if current.delivered || time.Since(opened) > time.Second {
 				pause = minReopenPause
 			}
+			current = nil
 		}
 		if s.stopping() {
 			return

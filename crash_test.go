@@ -1,0 +1,92 @@
+package millpond_test
+
+import (
+	"context"
+	"fmt"
+	"os"
+	"os/exec"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/testenv"
+)
+
+const (
+	workerEnv   = "MILLPOND_TEST_WORKER"
+	crashedCode = 3
+)
+
+func TestMain(m *testing.M) {
+	if args := strings.Fields(os.Getenv(workerEnv)); len(args) > 0 {
+		fmt.Fprintln(os.Stderr, crashingWorker(args[0], args[1], args[2]))
+		os.Exit(1)
+	}
+	m.Run()
+}
+
+// crashingWorker prints each payload that it handles, and dies on "killer".
+func crashingWorker(url, queueType, queue string) error {
+	pond, err := millpond.New(millpond.Config{AMQP: rig.QueueConfig(url, queueType)})
+	if err != nil {
+		return err
+	}
+	subscriber, err := pond.NewSubscriber(millpond.SubscriberConfig{Concurrency: 8})
+	if err != nil {
+		return err
+	}
+	router := message.NewDefaultRouter(nil)
+	router.AddMiddleware(pond.Middleware)
+	router.AddConsumerHandler("handler", queue, subscriber, func(msg *message.Message) error {
+		if string(msg.Payload) == "killer" {
+			os.Exit(crashedCode)
+		}
+		time.Sleep(30 * ms) // slow enough to be caught in the killer's crashes
+		_, err := fmt.Printf("%s\n", msg.Payload)
+		return err
+	})
+	return router.Run(context.Background())
+}
+
+func TestAMessageThatKillsTheProcessIsParkedAndItsNeighboursAreHandled(t *testing.T) {
+	rig.EachQueueType(t, func(t *testing.T, config amqp.Config) {
+		r := rig.New(t, millpond.Config{AMQP: config})
+		declare(t, r, r.Queue, config.Queue.Arguments)
+		r.Send(r.Queue, append([]string{"before", "killer"}, numbered(20)...)...)
+
+		var handled logBuffer
+		ctx, stop := context.WithCancel(t.Context())
+		defer stop()
+		crashes := make(chan int)
+		go func() {
+			n := 0
+			for ; n < 30; n++ {
+				worker := exec.CommandContext(ctx, os.Args[0])
+				worker.Env = append(os.Environ(), fmt.Sprint(workerEnv, "=", r.URL, " ", config.Queue.Arguments["x-queue-type"], " ", r.Queue))
+				worker.Stdout = &handled
+				if _ = worker.Run(); worker.ProcessState.ExitCode() != crashedCode {
+					break
+				}
+			}
+			crashes <- n
+		}()
+
+		r.AwaitDepth(r.Queue+".dlq", 1)
+		require.EventuallyWithT(t, func(t *assert.CollectT) {
+			assert.Subset(t, strings.Fields(handled.String()), append(numbered(20), "before"))
+		}, rig.Patience, rig.Tick)
+		stop()
+		assert.Equal(t, 5, <-crashes)
+		parked := testenv.Take(t, r.URL, r.Queue+".dlq")
+		assert.Equal(t, "killer", string(parked.Body))
+		assert.Contains(t, parked.Headers["reason_poisoned"], "while this message ran alone")
+		r.AwaitDepth(r.Queue+".dlq", 0)
+	})
+}

@@ -1,0 +1,100 @@
+package millpond_test
+
+import (
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+func TestCloseDuringTheLastAttemptParksNothing(t *testing.T) {
+	eachSubscriber(t, func(t *testing.T, subscribe subscribeFunc) {
+		config := rig.QueueConfig(testenv.AMQPURL(t), "quorum")
+		r := rig.New(t, millpond.Config{AMQP: config, Default: withSteps()})
+		started := make(chan struct{}, 10)
+		r.Router.AddConsumerHandler("handler", r.Queue, subscribe(r, config), func(msg *message.Message) error {
+			started <- struct{}{}
+			<-msg.Context().Done()
+			return errBoom
+		})
+		r.Run()
+		r.Send(r.Queue, "job")
+		<-started
+		require.NoError(t, r.Router.Close())
+
+		r.AwaitDepth(r.Queue, 1)
+		assert.Equal(t, 0, testenv.Depth(t, r.URL, r.Queue+".dlq"))
+		assert.Empty(t, r.Outcomes(delivery.Parked))
+	})
+}
+
+// closable fails once closed, as a stock publisher does.
+type closable struct {
+	message.Publisher
+	closed chan struct{}
+}
+
+func (c closable) Publish(topic string, messages ...*message.Message) error {
+	if len(c.closed) > 0 {
+		return errBoom
+	}
+	return c.Publisher.Publish(topic, messages...)
+}
+
+func (c closable) Close() error {
+	c.closed <- struct{}{}
+	return nil
+}
+
+func TestCloseLetsASlowHandlerFinishAndPublishItsOutput(t *testing.T) {
+	rig.EachQueueType(t, func(t *testing.T, config amqp.Config) {
+		config.Consume.Qos.PrefetchCount = 10
+		r := rig.New(t, millpond.Config{AMQP: config})
+		declare(t, r, r.Queue+"-out", nil)
+		shared := closable{r.Publisher(), make(chan struct{}, 2)}
+		started := make(chan struct{}, 10)
+		r.Router.AddHandler("idle", r.Queue+"-idle", r.Subscriber(millpond.SubscriberConfig{}), "", shared, message.PassthroughHandler)
+		r.Router.AddHandler("slow", r.Queue, r.Subscriber(millpond.SubscriberConfig{}), r.Queue+"-out", shared, func(msg *message.Message) ([]*message.Message, error) {
+			started <- struct{}{}
+			select { // the work outlasts the start of the shutdown
+			case <-time.After(2 * time.Second):
+			case <-msg.Context().Done():
+				return nil, msg.Context().Err()
+			}
+			return []*message.Message{msg}, nil
+		})
+		r.Run()
+		r.Send(r.Queue, "running", "unstarted", "unstarted")
+		<-started
+		require.NoError(t, r.Router.Close())
+
+		assert.Len(t, r.Outcomes(delivery.Handled), 1)
+		r.AwaitDepth(r.Queue+"-out", 1)
+		r.AwaitDepth(r.Queue, 2)
+	})
+}
+
+func TestStoppingOneHandlerLeavesItsSiblingRunning(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{Default: withSteps(10 * ms)})
+	declare(t, r, r.Queue+"-out", nil)
+	subscriber := r.Subscriber(millpond.SubscriberConfig{})
+	sibling := r.Router.AddHandler("stops", r.Queue+"-a", subscriber, r.Queue+"-out", r.Publisher(), message.PassthroughHandler)
+	r.Router.AddHandler("stays", r.Queue, subscriber, r.Queue+"-out", r.Publisher(), func(msg *message.Message) ([]*message.Message, error) {
+		return []*message.Message{msg}, failOnce(msg)
+	})
+	r.Run()
+	sibling.Stop()
+	<-sibling.Stopped()
+
+	r.Send(r.Queue, "job")
+	r.AwaitDepth(r.Queue+"-out", 1)
+}

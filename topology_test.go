@@ -1,0 +1,165 @@
+package millpond_test
+
+import (
+	"strconv"
+	"strings"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/retry"
+	"github.com/millpond-go/millpond/topology"
+)
+
+func numbered(n int) []string {
+	payloads := make([]string, n)
+	for i := range payloads {
+		payloads[i] = strconv.Itoa(i)
+	}
+	return payloads
+}
+
+func deleteQueue(t *testing.T, r *rig.Rig, queue string) {
+	t.Helper()
+	_, err := testenv.Channel(t, r.URL).QueueDelete(queue, false, false, false)
+	require.NoError(t, err)
+}
+
+func failOnce(msg *message.Message) error {
+	if retry.Count(msg.Context()) == 0 {
+		return errBoom
+	}
+	return nil
+}
+
+func TestMessagesThatWaitUnderAnOldPolicyReturnToTheNewOne(t *testing.T) {
+	t.Parallel()
+	old := rig.New(t, millpond.Config{Default: withSteps(10*ms, 4*time.Second, time.Hour)})
+	old.Handle(10, failAlways)
+	old.Send(old.Queue, numbered(10)...)
+	old.Await(delivery.Retried, 20)
+	require.NoError(t, old.Close())
+
+	shorter := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(old.URL, "quorum"), Default: withSteps(time.Minute)})
+	shorter.Queue = old.Queue
+	shorter.Handle(10, failAlways)
+	shorter.AwaitDepth(old.Queue+".dlq", 10)
+	assert.Empty(t, shorter.Outcomes(delivery.Retried))
+}
+
+func TestADeletedQueuesRetriesAreKeptAndDelayNoOther(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{Default: withSteps(3 * time.Second)})
+	a := r.Router.AddConsumerHandler("a", r.Queue+"-a", r.Subscriber(millpond.SubscriberConfig{Concurrency: 100}), failAlways)
+	r.Handle(10, failOnce)
+	r.Send(r.Queue+"-a", numbered(100)...)
+	r.Await(delivery.Retried, 100)
+	a.Stop()
+	<-a.Stopped()
+	deleteQueue(t, r, r.Queue+"-a")
+
+	r.Send(r.Queue, numbered(100)...)
+	r.Await(delivery.Handled, 100) // a blocked tier would take three minutes
+	awaitHeld(t, r, r.Queue+"-a.retry.3s", 100)
+}
+
+// awaitHeld waits for a count that includes the messages a queue cannot dead-letter, which AMQP does not show.
+func awaitHeld(t *testing.T, r *rig.Rig, name string, n int) {
+	t.Helper()
+	require.Eventually(t, func() bool {
+		var queue struct{ Messages int }
+		testenv.Management(t, "GET", "/queues/"+testenv.VHost(r.URL)+"/"+name, nil, &queue)
+		return queue.Messages == n
+	}, rig.Patience, 250*ms)
+}
+
+func TestADeletedTierDLQOrWorkQueueIsDeclaredAgain(t *testing.T) {
+	rig.EachQueueType(t, func(t *testing.T, config amqp.Config) {
+		r := rig.New(t, millpond.Config{AMQP: config, Default: withSteps(10 * ms)})
+		r.Handle(4, failAlways)
+		r.Send(r.Queue, "warm")
+		r.Await(delivery.Parked, 1)
+
+		deleteQueue(t, r, r.Queue+".retry.10ms")
+		deleteQueue(t, r, r.Queue+".dlq")
+		r.Send(r.Queue, numbered(4)...)
+		r.AwaitDepth(r.Queue+".dlq", 4)
+
+		deleteQueue(t, r, r.Queue)
+		r.AwaitDepth(r.Queue, 0)
+		r.Send(r.Queue, "after")
+		r.AwaitDepth(r.Queue+".dlq", 5)
+	})
+}
+
+func TestAQueueWithOtherArgumentsIsNamedAndLeftAlone(t *testing.T) {
+	t.Parallel()
+	var scheme topology.Scheme
+	for wantTTL, queueOf := range map[string]func(string) topology.Queue{
+		`"300000"`: func(name string) topology.Queue { return scheme.Tier(name, 5*time.Minute, 0) },
+		"none": func(name string) topology.Queue {
+			return topology.Queue{Name: name, Arguments: amqp091.Table{"x-queue-type": "quorum"}}
+		},
+	} {
+		r := rig.New(t, millpond.Config{Default: withSteps(5 * time.Minute)})
+		queue := queueOf(r.Queue)
+		queue.Arguments["x-message-ttl"] = 60000
+		declare(t, r, queue.Name, queue.Arguments)
+		want := topology.DriftError{Queue: queue.Name, Argument: "x-message-ttl", Want: wantTTL, Got: `"60000"`}
+		r.Send(want.Queue, "precious")
+
+		_, err := r.Subscriber(millpond.SubscriberConfig{}).Subscribe(t.Context(), r.Queue)
+		var drift *topology.DriftError
+		require.ErrorAs(t, err, &drift)
+		assert.Equal(t, want, *drift)
+		assert.ErrorIs(t, err, topology.ErrDrift)
+		assert.ErrorContains(t, err, "delete it yourself")
+		r.AwaitDepth(want.Queue, 1)
+	}
+}
+
+func TestLongNamesAndACustomSchemeWork(t *testing.T) {
+	t.Parallel()
+	scheme := topology.Scheme{TierName: "wait.{delay}.{queue}", DLQName: "{queue}_error"}
+	r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(testenv.AMQPURL(t), "classic"), Scheme: scheme, Default: withSteps(10*ms, time.Hour)})
+	r.Queue += strings.Repeat("é", (topology.MaxName-len(r.Queue))/2)
+	r.Handle(1, func(msg *message.Message) error {
+		return []error{errBoom, retry.After(errBoom, 20*ms), errBoom}[retry.Count(msg.Context())]
+	})
+	r.Send(r.Queue, "job")
+
+	r.Await(delivery.Parked, 1)
+	r.AwaitDepth(scheme.DLQ(r.Queue).Name, 1)
+}
+
+func TestExclusiveAndAutoDeleteQueuesLeaveNoTiersBehind(t *testing.T) {
+	t.Parallel()
+	for name, queue := range map[string]amqp.QueueConfig{"exclusive": {Exclusive: true}, "auto-delete": {Durable: true, AutoDelete: true}} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			config := amqp.NewDurableQueueConfig(testenv.AMQPURL(t))
+			queue.GenerateName = config.Queue.GenerateName
+			config.Queue = queue
+			r := rig.New(t, millpond.Config{AMQP: config, Default: withSteps(10*ms, time.Hour)})
+			r.Handle(1, func(msg *message.Message) error {
+				return []error{errBoom, retry.After(errBoom, 123*ms), nil}[retry.Count(msg.Context())]
+			})
+			r.Send(r.Queue, "job")
+			r.Await(delivery.Handled, 1)
+			require.NoError(t, r.Router.Close())
+
+			for _, suffix := range []string{".retry.10ms", ".retry.130ms", ".retry.1h", ".dlq", ".suspects"} {
+				assert.Equal(t, -1, testenv.Depth(t, r.URL, r.Queue+suffix), suffix)
+			}
+		})
+	}
+}
