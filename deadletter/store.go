@@ -1,0 +1,31 @@
+package deadletter
+
+import (
+	"context"
+
+	amqp091 "github.com/rabbitmq/amqp091-go"
+)
+
+// Store keeps dead letters outside the broker, each as it would lie in a DLQ. Package pgtable has one.
+type Store interface {
+	// Counts returns how many messages each work queue has parked.
+	Counts(ctx context.Context) (map[string]int, error)
+	// Scan visits the messages that were there when it began, a page at a time.
+	Scan(ctx context.Context, scan Scan) error
+	// Add parks messages for a work queue.
+	Add(ctx context.Context, queue string, messages []amqp091.Delivery) error
+}
+
+// Scan is one pass over a work queue's dead letters.
+type Scan struct {
+	Queue string
+	// IDs, if set, lets a store leave out messages that have none of them as ID or UUID.
+	IDs []string
+	// MaxPage is the most messages in one page.
+	MaxPage int
+	// Removes says that Visit may remove messages, so no other such scan may have the same ones.
+	Removes bool
+	// Visit is given each page and the number of messages in all. Those at the indexes that it
+	// returns must be removed even if it also fails or the context has ended. An error ends the scan.
+	Visit func(page []amqp091.Delivery, total int) (remove []int, err error)
+}
