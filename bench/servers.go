@@ -1,0 +1,109 @@
+package main
+
+import (
+	"context"
+	"crypto/rand"
+	"os"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/google/uuid"
+	"github.com/jackc/pgx/v5/pgxpool"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/topology"
+)
+
+var (
+	amqpURL     = os.Getenv("AMQP_URL")
+	redisURL    = os.Getenv("REDIS_URL")
+	postgresURL = os.Getenv("POSTGRES_URL")
+
+	background = context.Background()
+	quorum     = amqp091.Table{"x-queue-type": "quorum"}
+	scheme     topology.Scheme
+
+	admin  = sync.OnceValue(dial)
+	filler = sync.OnceValue(func() *millpond.Pond { return must(millpond.New(millpond.Config{AMQP: queueConfig(0)})) })
+)
+
+func dial() *amqp091.Connection { return must(amqp091.Dial(amqpURL)) }
+
+func queueConfig(prefetch int) amqp.Config {
+	config := amqp.NewDurableQueueConfig(amqpURL)
+	config.Queue.Arguments = quorum
+	config.Consume.Qos.PrefetchCount = prefetch
+	config.Publish.ConfirmDelivery = true
+	return config
+}
+
+// newRedis takes a pool size of 0 for go-redis's default.
+func newRedis(pool int) *redis.Client {
+	options := must(redis.ParseURL(redisURL))
+	options.PoolSize = pool
+	return redis.NewClient(options)
+}
+
+func newPostgres(pool int32) *pgxpool.Pool {
+	config := must(pgxpool.ParseConfig(postgresURL))
+	config.MaxConns = pool
+	return must(pgxpool.NewWithConfig(background, config))
+}
+
+// newQueue declares a quorum work queue with Millpond's tiers, which the baselines use too.
+func newQueue(delays ...time.Duration) (name string, remove func()) {
+	name = "bench-" + rand.Text()[:8]
+	plan := topology.Join(topology.Plan{Queues: []topology.Queue{{Name: name, Arguments: quorum}}}, scheme.Plan(name, delays))
+	check(topology.Declare(admin(), plan))
+	return name, func() {
+		ch := must(admin().Channel())
+		defer ch.Close()
+		for _, queue := range plan.Queues {
+			must(ch.QueueDelete(queue.Name, false, false, false))
+		}
+	}
+}
+
+func depth(queue string) int {
+	ch := must(admin().Channel())
+	defer ch.Close()
+	return must(ch.QueueDeclarePassive(queue, true, false, false, false, nil)).Messages
+}
+
+// newMessages makes JSON strings of size bytes, each with its own IDs and its number in "n".
+func newMessages(n, size int) []*message.Message {
+	body := make([]byte, 0, size+32)
+	for len(body) < size {
+		body = append(body, rand.Text()...)
+	}
+	body = body[:size]
+	body[0], body[size-1] = '"', '"'
+	messages := make([]*message.Message, n)
+	for i := range messages {
+		messages[i] = message.NewMessage(uuid.NewString(), body)
+		messages[i].Metadata = message.Metadata{middleware.CorrelationIDMetadataKey: uuid.NewString(), "n": strconv.Itoa(i), "name": "main.event"}
+	}
+	return messages
+}
+
+func fill(queue string, messages []*message.Message) {
+	for len(messages) > 0 {
+		n := min(len(messages), 5000)
+		check(filler().Publisher().Publish(queue, messages[:n]...))
+		messages = messages[n:]
+	}
+}
+
+func await(condition func() bool) {
+	for deadline := time.Now().Add(5 * time.Minute); !condition(); time.Sleep(10 * time.Millisecond) {
+		if time.Now().After(deadline) {
+			panic("timed out")
+		}
+	}
+}
