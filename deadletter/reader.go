@@ -1,6 +1,7 @@
 package deadletter
 
 import (
+	"errors"
 	"fmt"
 	"strconv"
 	"time"
@@ -12,22 +13,23 @@ const (
 	idleCheck = 500 * time.Millisecond
 	// A page is cut short after this many quiet checks: few if the queue is empty, more if it is only slow.
 	idleChecksEmpty, idleChecks = 6, 30
-	anchorTag                   = "millpond-1"
+	anchorTag                   = "millpond-reader"
 )
 
 // reader takes a queue's messages a page at a time. What it does not ack stays with its channel.
 //
 // A quorum queue lets one consumer hold 2,000 messages, so each page has a consumer of its
-// own. The first, the anchor, holds one message and stays to the end: it shows others that the
-// queue is being read.
+// own. One more, the anchor, holds a single message and stays to the end: it shows others
+// that the queue is being read.
 type reader struct {
 	ch    *amqp091.Channel
 	queue string
 	ended chan *amqp091.Error
 
 	pages     int
-	anchored  uint64 // the anchor's delivery tag
-	ackAnchor bool
+	anchor    <-chan amqp091.Delivery
+	anchored  uint64 // the tag of the anchor's message
+	ackAnchor bool   // put off, since the ack brings the anchor another
 }
 
 func newReader(ch *amqp091.Channel, queue string) *reader {
@@ -36,25 +38,65 @@ func newReader(ch *amqp091.Channel, queue string) *reader {
 
 // take returns size messages, or fewer if no more come. It takes no context, since
 // messages left on the way would have their delivery count raised unseen.
-func (r *reader) take(size int) ([]amqp091.Delivery, error) {
+func (r *reader) take(size int) (page []amqp091.Delivery, err error) {
+	defer func() { err = r.explain(err) }()
+	page = make([]amqp091.Delivery, 0, size)
+	if r.anchor == nil || r.ackAnchor {
+		if page, err = r.moveAnchor(page); err != nil || len(page) == 0 || size == 1 {
+			return page, err
+		}
+	}
 	r.pages++
-	tag := "millpond-" + strconv.Itoa(r.pages)
-	if err := r.ch.Qos(size, 0, false); err != nil {
-		return nil, r.explain(err)
-	}
-	deliveries, err := r.ch.Consume(r.queue, tag, false, false, false, false, nil)
+	tag := "millpond-page-" + strconv.Itoa(r.pages)
+	deliveries, err := r.consume(tag, size-len(page))
 	if err != nil {
-		return nil, r.explain(err)
+		return nil, err
 	}
-	page := make([]amqp091.Delivery, 0, size)
-	for idle, limit := 0, idleChecks; len(page) < size && idle < limit; {
+	if page, err = r.receive(deliveries, page, size); err != nil {
+		return nil, err
+	}
+	if err := r.ch.Cancel(tag, false); err != nil {
+		return nil, err
+	}
+	for d := range deliveries {
+		page = append(page, d)
+	}
+	return page, nil
+}
+
+func (r *reader) moveAnchor(page []amqp091.Delivery) (_ []amqp091.Delivery, err error) {
+	if r.anchor == nil {
+		r.anchor, err = r.consume(anchorTag, 1)
+	} else {
+		r.ackAnchor, err = false, r.ch.Ack(r.anchored, false)
+	}
+	if err != nil {
+		return nil, err
+	}
+	if page, err = r.receive(r.anchor, page, 1); len(page) > 0 {
+		r.anchored = page[0].DeliveryTag
+	}
+	return page, err
+}
+
+func (r *reader) consume(tag string, prefetch int) (<-chan amqp091.Delivery, error) {
+	if err := r.ch.Qos(prefetch, 0, false); err != nil {
+		return nil, err
+	}
+	return r.ch.Consume(r.queue, tag, false, false, false, false, nil)
+}
+
+func (r *reader) receive(deliveries <-chan amqp091.Delivery, page []amqp091.Delivery, size int) ([]amqp091.Delivery, error) {
+	quiet := time.NewTimer(idleCheck)
+	defer quiet.Stop()
+	for idle, limit := 0, idleChecks; len(page) < size && idle < limit; quiet.Reset(idleCheck) {
 		select {
 		case d, open := <-deliveries:
 			if !open {
-				return nil, r.explain(amqp091.ErrClosed)
+				return nil, errors.New("the queue was deleted, or the connection was lost")
 			}
 			page, idle, limit = append(page, d), 0, idleChecks
-		case <-time.After(idleCheck):
+		case <-quiet.C:
 			q, err := inspect(r.ch, r.queue)
 			if err != nil {
 				return nil, err
@@ -64,16 +106,6 @@ func (r *reader) take(size int) ([]amqp091.Delivery, error) {
 			}
 		}
 	}
-	if tag == anchorTag && len(page) > 0 {
-		r.anchored = page[0].DeliveryTag
-		return page, nil
-	}
-	if err := r.ch.Cancel(tag, false); err != nil {
-		return nil, r.explain(err)
-	}
-	for d := range deliveries {
-		page = append(page, d)
-	}
 	return page, nil
 }
 
@@ -82,7 +114,7 @@ func (r *reader) ack(page []amqp091.Delivery, gone map[uint64]bool) error {
 		switch tag := page[i].DeliveryTag; {
 		case !gone[tag]:
 		case tag == r.anchored:
-			r.ackAnchor = true // now, it would be sent another
+			r.ackAnchor = true
 		default:
 			if err := r.ch.Ack(tag, false); err != nil {
 				return r.explain(err)
@@ -95,7 +127,7 @@ func (r *reader) ack(page []amqp091.Delivery, gone map[uint64]bool) error {
 // finish makes sure of the acks. The broker may hold them back while a quorum queue is busy,
 // and forget them if the channel closes; the cancel waits until that queue has caught up.
 func (r *reader) finish() error {
-	if r.anchored == 0 {
+	if r.anchor == nil {
 		return nil
 	}
 	err := r.ch.Cancel(anchorTag, false)
@@ -105,13 +137,13 @@ func (r *reader) finish() error {
 	if err == nil {
 		_, err = inspect(r.ch, r.queue)
 	}
-	if err != nil {
-		return r.explain(err)
-	}
-	return nil
+	return r.explain(err)
 }
 
 func (r *reader) explain(err error) error {
+	if err == nil {
+		return nil
+	}
 	select {
 	case why := <-r.ended:
 		if why != nil {
