@@ -1,0 +1,18 @@
+// Package examples holds small programs that use Millpond, and the tests that run them.
+//
+// Each has real durations, which -speed divides, and runs until Ctrl-C. From the
+// repository's root, this starts one on throwaway servers:
+//
+//	scripts/servers run -- go run ./examples/uploads -speed 600
+//
+// The programs are:
+//
+//	demo         a retry, a duplicate and a parked message, narrated; needs no server
+//	uploads      fixed delays on an existing priority queue
+//	recovery     capped backoff on a topic exchange, then reject, requeue or republish
+//	scheduled    delayed publishing
+//	workclasses  two policies on one router, an error tracker, and a dead-letter table
+//	indexing     a producer that hears of every refusal, and dedup in Redis
+//	cqrs         policies for command, event and group processors
+//	outbox       the Postgres inbox with Watermill's forwarder; a module of its own
+package examples

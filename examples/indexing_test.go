@@ -1,0 +1,107 @@
+package examples
+
+import (
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"slices"
+	"sync"
+	"testing"
+	"time"
+
+	"github.com/rabbitmq/amqp091-go"
+	"github.com/redis/go-redis/v9"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond/examples/indexing"
+	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/testenv"
+)
+
+// searchIndex records the requests that it answers. The first hangs until its client dies.
+type searchIndex struct {
+	mu       sync.Mutex
+	hung     bool
+	answered []string
+}
+
+func (s *searchIndex) ServeHTTP(_ http.ResponseWriter, r *http.Request) {
+	_, _ = io.Copy(io.Discard, r.Body) // The server notices a dead client only after the body.
+	s.mu.Lock()
+	first := !s.hung
+	s.hung = true
+	if !first {
+		s.answered = append(s.answered, r.Method+" "+r.URL.Path)
+	}
+	s.mu.Unlock()
+	if first {
+		<-r.Context().Done()
+	}
+}
+
+func (s *searchIndex) state() (hung bool, answered []string) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return s.hung, slices.Clone(s.answered)
+}
+
+func TestIndexing(t *testing.T) {
+	t.Parallel()
+	url, store, index := testenv.AMQPURL(t), testenv.StartRedis(t), &searchIndex{}
+	server := httptest.NewServer(index)
+	t.Cleanup(server.Close)
+	env := []string{"AMQP_URL=" + url, "REDIS_URL=" + store.URL(), "SEARCH_URL=" + server.URL}
+
+	// With no queue, both saves are unroutable. With room for one, the second is nacked.
+	producer := start(t, env, "producer", "-speed=10")
+	for _, l := range producer.await(2, "unroutable") {
+		assert.Contains(t, l.Reason, "NO_ROUTE")
+	}
+	policy := "/api/policies/" + testenv.VHost(url) + "/tiny"
+	testenv.Management(t, http.MethodPut, policy, map[string]any{
+		"pattern": "^indexing$", "definition": map[string]any{"max-length": 1, "overflow": "reject-publish"},
+	}, nil)
+	channel := testenv.Channel(t, url)
+	_, err := channel.QueueDeclare("indexing", true, false, false, false, nil)
+	require.NoError(t, err)
+	require.NoError(t, channel.QueueBind("indexing", "product.*", "catalog", false, nil))
+	assert.Contains(t, producer.await(1, "nacked")[0].Reason, "nack")
+	testenv.Management(t, http.MethodDelete, policy, nil, nil)
+	require.Zero(t, producer.awaitExit())
+
+	doomed := start(t, env, "consumer", "-speed=15")
+	require.Eventually(t, func() bool { hung, _ := index.state(); return hung }, rig.Patience, rig.Tick)
+	doomed.kill()
+	assert.Empty(t, doomed.logged("handled"))
+
+	// As Spring sends them: no UUID, and a resend that differs in all but the header.
+	for _, body := range []string{`{"product":"mug","version":1}`, `{"version":1,"product":"mug"}`} {
+		require.NoError(t, channel.Publish("catalog", indexing.Save, false, false, amqp091.Publishing{
+			Headers: amqp091.Table{indexing.CorrelationHeader: "c-1", "__TypeId__": "Product"}, Body: []byte(body),
+		}))
+	}
+	consumer := start(t, env, "consumer", "-speed=15")
+	consumer.await(4, "handled")
+	consumer.await(1, "duplicate")
+	consumer.interrupt()
+
+	_, answered := index.state()
+	assert.ElementsMatch(t, []string{"PUT /_doc/kettle", "PUT /_doc/teapot", "DELETE /_doc/kettle", "PUT /_doc/mug"}, answered)
+	assertKeysExpire(t, store.URL(), 4, 1000*time.Second/15)
+}
+
+func assertKeysExpire(t *testing.T, redisURL string, n int, window time.Duration) {
+	options, err := redis.ParseURL(redisURL)
+	require.NoError(t, err)
+	client := redis.NewClient(options)
+	defer client.Close()
+	keys, err := client.Keys(t.Context(), "*").Result()
+	require.NoError(t, err)
+	require.Len(t, keys, n)
+	for _, key := range keys {
+		left := client.PTTL(t.Context(), key).Val()
+		assert.Positive(t, left)
+		assert.LessOrEqual(t, left, window+time.Millisecond)
+	}
+}
