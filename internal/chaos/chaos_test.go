@@ -1,0 +1,58 @@
+package chaos
+
+import (
+	"log"
+	"os"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/millpond-go/millpond/internal/testenv"
+)
+
+func TestMain(m *testing.M) {
+	// A tier holds a due message whose work queue is down, and by default tries again only
+	// after three minutes. The private brokers try sooner, to keep the runs short.
+	if err := os.Setenv("ERL_FLAGS", "-rabbit dead_letter_worker_publisher_confirm_timeout 5000"); err != nil {
+		log.Fatal(err)
+	}
+	m.Run()
+}
+
+func TestChaos(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartRabbitMQ(t)
+	redis := testenv.StartRedis(t, "--appendonly", "yes")
+	postgres := testenv.StartPostgres(t)
+	proxy := testenv.NewProxy(t, broker.URL())
+
+	full := os.Getenv("MILLPOND_CHAOS") == "full"
+	jobs, rate, outage := 5_000, 300, time.Second
+	if full {
+		jobs, rate, outage = 100_000, 1_000, 4*time.Second
+	}
+	r := newRun(t, plan{
+		binary:   buildWorker(t),
+		amqpURLs: []string{proxy.URL() + "?heartbeat=3"}, redisURL: redis.URL(), postgresURL: postgres.URL(),
+		queueTypes: []string{"classic", "quorum"}, workerCount: 3, jobs: jobs, rate: rate,
+	})
+
+	quick := []fault{
+		signalWorker("SIGKILL", syscall.SIGKILL), signalWorker("SIGTERM", syscall.SIGTERM),
+		cutConnections(proxy), swallowTraffic(proxy),
+	}
+	slow := []fault{
+		crashServer("RabbitMQ", broker.Server, 0), crashServer("Redis", redis, outage), crashServer("Postgres", postgres, outage),
+		stallConnections(proxy, outage), memoryAlarm(broker, outage), changePolicy,
+	}
+	faults := slices.Concat(quick, slow, []fault{deleteEmptyTier(broker.URL())})
+	if full {
+		pastHeartbeats := stallConnections(proxy, 12*time.Second)
+		faults = slices.Concat(faults, slices.Repeat(quick, 4), slow, []fault{pastHeartbeats})
+	}
+	r.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
+
+	r.suffer(faults...)
+	r.assertPromisesKept(r.audit(broker.URL(), patience))
+}

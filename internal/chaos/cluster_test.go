@@ -1,0 +1,58 @@
+package chaos
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond/internal/testenv"
+)
+
+func TestCluster(t *testing.T) {
+	t.Parallel()
+	c := &cluster{nodes: testenv.StartRabbitMQCluster(t, 3)}
+	var urls []string
+	for _, node := range c.nodes {
+		urls = append(urls, node.URL())
+	}
+	r := newRun(t, plan{
+		binary:   buildWorker(t),
+		amqpURLs: urls, redisURL: testenv.RedisURL(t), postgresURL: testenv.PostgresURL(t),
+		queueTypes: []string{"quorum"}, workerCount: 2, jobs: 3_000, rate: 300,
+	})
+	lane := r.settings.Lanes[0]
+
+	// The first to die is the node that every client dialed first, so they must fail over.
+	r.suffer(
+		c.killLeader("a tier", tier(lane, oldSteps[1])),
+		fault{"return of the dead node", func(*run) { c.dead.Start(); c.dead = nil }},
+		c.killLeader("a work queue", lane.Queue()),
+	)
+	r.assertPromisesKept(r.audit(c.alive().URL(), patience))
+}
+
+type cluster struct {
+	nodes []*testenv.RabbitMQ
+	dead  *testenv.RabbitMQ
+}
+
+func (c *cluster) alive() *testenv.RabbitMQ {
+	return c.nodes[slices.IndexFunc(c.nodes, func(node *testenv.RabbitMQ) bool { return node != c.dead })]
+}
+
+// killLeader leaves the node down, so the run goes on only if the other two take over.
+func (c *cluster) killLeader(what, queue string) fault {
+	return fault{"kill -9 of the leader of " + what, func(r *run) {
+		r.awaitQueue(c.alive().URL(), queue)
+		listing := c.alive().Ctl("list_queues", "name", "leader")
+		leader := slices.IndexFunc(c.nodes, func(node *testenv.RabbitMQ) bool {
+			return strings.Contains(listing, "\n"+queue+"\t"+node.Node())
+		})
+		require.NotEqual(r.t, -1, leader, "%s has no leader:\n%s", queue, listing)
+		r.awaitFlow(0)
+		c.dead = c.nodes[leader]
+		c.dead.Kill()
+	}}
+}

@@ -1,0 +1,107 @@
+package chaos
+
+import (
+	"syscall"
+	"time"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond/internal/testenv"
+)
+
+// fault breaks something, and mends what Millpond cannot be expected to.
+type fault struct {
+	name   string
+	inject func(*run)
+}
+
+func signalWorker(name string, signal syscall.Signal) fault {
+	return fault{name + " of a worker", func(r *run) { r.replaceWorker(r.random.IntN(len(r.workers)), signal) }}
+}
+
+func crashServer(name string, server *testenv.Server, downtime time.Duration) fault {
+	return fault{"kill -9 and restart of " + name, func(*run) {
+		server.Kill()
+		time.Sleep(downtime)
+		server.Start()
+	}}
+}
+
+func cutConnections(proxy *testenv.Proxy) fault {
+	return fault{"cut connections", func(r *run) {
+		require.Positive(r.t, proxy.Open())
+		proxy.Cut()
+	}}
+}
+
+func stallConnections(proxy *testenv.Proxy, duration time.Duration) fault {
+	return fault{"connections stalled for " + duration.String(), func(*run) {
+		proxy.Stall()
+		time.Sleep(duration)
+		proxy.Restore()
+	}}
+}
+
+// swallowTraffic drops what both sides believe that they have sent.
+func swallowTraffic(proxy *testenv.Proxy) fault {
+	return fault{"connections stalled, then cut", func(*run) {
+		proxy.Stall()
+		time.Sleep(500 * time.Millisecond)
+		proxy.Cut()
+		proxy.Restore()
+	}}
+}
+
+// memoryAlarm also kills a worker, at the time when it holds copies that it cannot store.
+func memoryAlarm(broker *testenv.RabbitMQ, duration time.Duration) fault {
+	return fault{"memory alarm, with SIGKILL of a worker", func(r *run) {
+		broker.Ctl("set_vm_memory_high_watermark", "absolute", "1000")
+		confirmed := -1
+		require.Eventually(r.t, func() bool {
+			before := confirmed
+			confirmed = r.ledger.Progress().Confirmed
+			return confirmed == before
+		}, patience, duration/2, "the alarm never blocked the producer")
+		victim := r.random.IntN(len(r.workers))
+		r.workers[victim].stop(syscall.SIGKILL)
+		broker.Ctl("set_vm_memory_high_watermark", "0.6")
+		r.workers[victim] = r.startWorker()
+	}}
+}
+
+// deleteEmptyTier can happen once in a run. Jobs start to use the tier only once it is gone,
+// while the workers still believe in it.
+func deleteEmptyTier(amqpURL string) fault {
+	return fault{"deletion of an empty tier", func(r *run) {
+		channel := testenv.Channel(r.t, amqpURL)
+		defer channel.Close()
+		for _, lane := range r.settings.Lanes {
+			r.awaitQueue(amqpURL, tier(lane, RareDelay))
+			dropped, err := channel.QueueDelete(tier(lane, RareDelay), false, false, false)
+			require.NoError(r.t, err)
+			require.Zero(r.t, dropped)
+		}
+		r.rareJobs.Store(true)
+		r.awaitQueue(amqpURL, tier(r.settings.Lanes[0], RareDelay))
+	}}
+}
+
+// changePolicy swaps between plain tiers and a shorter schedule with jitter, on the ladder.
+var changePolicy = fault{"policy change in a rolling restart", func(r *run) {
+	if r.settings.Jitter == 0 {
+		r.settings.Steps, r.settings.Jitter = newSteps, 0.5
+	} else {
+		r.settings.Steps, r.settings.Jitter = oldSteps, 0
+	}
+	for i := range r.workers {
+		r.replaceWorker(i, syscall.SIGTERM)
+	}
+}}
+
+func tier(lane Lane, delay time.Duration) string { return lane.Queue() + ".retry." + delay.String() }
+
+func (r *run) awaitQueue(amqpURL, name string) {
+	for deadline := time.Now().Add(patience); testenv.Depth(r.t, amqpURL, name) < 0; time.Sleep(2 * poll) {
+		require.True(r.t, time.Now().Before(deadline), "queue %s was never declared", name)
+	}
+}

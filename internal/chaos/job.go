@@ -1,0 +1,76 @@
+// Package chaos checks that no message is lost while workers, servers and connections fail.
+//
+// A producer sends jobs that say how they are to fail. Worker processes report every call
+// of a handler, and a [Ledger] holds those reports, the dead-letter queues and the rows in
+// Postgres against what the broker confirmed. `make chaos` runs the full form.
+// MILLPOND_CHAOS_SEED repeats a run's jobs and order of faults, though not its timing.
+package chaos
+
+import (
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/rabbitmq/amqp091-go"
+)
+
+// Job is a message's payload: what its handler is to do.
+type Job struct {
+	ID   int
+	Lane Lane
+	// Failures is the retry number from which it succeeds. A doomed job never does.
+	Failures int  `json:",omitempty"`
+	Doomed   bool `json:",omitempty"`
+	// After, if set, is the delay that each failure asks for. It goes down the ladder.
+	After time.Duration `json:",omitempty"`
+	// Rare sends its failures through the tier of RareDelay, which nothing else uses.
+	Rare bool `json:",omitempty"`
+	// NotBefore is when a job that was published with a delay is due.
+	NotBefore time.Time `json:",omitzero"`
+}
+
+// RareDelay is the delay of the one tier that can be known to be empty under load.
+const RareDelay = 350 * time.Millisecond
+
+// Lane is a work queue of one type, deduplicated by the Postgres inbox or else by Redis.
+type Lane struct {
+	QueueType string
+	Inbox     bool
+}
+
+// Queue returns the name of the lane's queue and handler.
+func (l Lane) Queue() string {
+	if l.Inbox {
+		return l.QueueType + "-inbox"
+	}
+	return l.QueueType + "-redis"
+}
+
+// AMQP returns the lane's config, on the pond's own connection.
+func (l Lane) AMQP() amqp.Config {
+	config := amqp.NewDurableQueueConfig("")
+	config.Queue.Arguments = amqp091.Table{"x-queue-type": l.QueueType}
+	return config
+}
+
+// Call is a worker's report of one call of a handler, written before the handler returns.
+type Call struct {
+	Job int
+	// Copy is the message's UUID. A job that is sent twice has two, each with its own retries.
+	Copy    string
+	Retry   int
+	Started time.Time
+	// RetryDue is the earliest time for the next retry. It is zero if the call succeeded.
+	RetryDue time.Time `json:",omitzero"`
+}
+
+// Settings is a worker's one argument, as JSON.
+type Settings struct {
+	AMQPURLs                           []string
+	RedisURL, RedisPrefix, PostgresURL string
+	Lanes                              []Lane
+	Steps                              []time.Duration
+	Jitter                             float64
+}
+
+// Ready is a worker's first line of output. Each later line is a [Call].
+const Ready = "ready"

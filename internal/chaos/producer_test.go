@@ -1,0 +1,127 @@
+package chaos
+
+import (
+	"context"
+	"encoding/json"
+	"log/slog"
+	"math/rand/v2"
+	"strconv"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill"
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/components/delay"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond"
+)
+
+const (
+	batchSize = 20
+	// maxInFlight keeps a slow machine from building a backlog that outlasts the faults.
+	maxInFlight = 10 // seconds' worth
+)
+
+// startProducer sends jobs at the run's rate until stop is called.
+func (r *run) startProducer() (stop func()) {
+	pond, err := millpond.New(millpond.Config{
+		AMQP:         amqp.NewDurableQueueConfig(r.settings.AMQPURLs[0]),
+		FailoverURLs: r.settings.AMQPURLs[1:],
+		Logger:       slog.New(slog.DiscardHandler),
+	})
+	require.NoError(r.t, err)
+	ctx, cancel := context.WithCancel(r.t.Context())
+	var sending sync.WaitGroup
+	sending.Go(func() {
+		random := rand.New(rand.NewPCG(r.seed, 1))
+		tick := time.Tick(batchSize * time.Second / time.Duration(r.rate))
+		slots := make(chan struct{}, 8) // so that one slow confirm does not stop the load
+		for id := 0; ctx.Err() == nil; <-tick {
+			if r.ledger.Progress().InFlight > maxInFlight*r.rate {
+				continue
+			}
+			lane := r.pickLane(random)
+			var jobs []Job
+			for range batchSize {
+				id++
+				job := r.newJob(random, id, lane)
+				jobs = append(jobs, job)
+				if random.IntN(10) == 0 {
+					jobs = append(jobs, job)
+				}
+			}
+			slots <- struct{}{}
+			sending.Go(func() {
+				r.send(pond.Publisher(), jobs)
+				<-slots
+			})
+		}
+	})
+	stop = sync.OnceFunc(func() {
+		cancel()
+		sending.Wait()
+		assert.NoError(r.t, pond.Close())
+	})
+	r.t.Cleanup(stop)
+	return stop
+}
+
+// pickLane gives the inbox, which costs a transaction a call, a quarter of the jobs.
+func (r *run) pickLane(random *rand.Rand) Lane {
+	lane := r.settings.Lanes[random.IntN(len(r.settings.Lanes))]
+	lane.Inbox = random.IntN(4) == 0
+	return lane
+}
+
+func (r *run) newJob(random *rand.Rand, id int, lane Lane) Job {
+	job := Job{ID: id, Lane: lane}
+	wait := time.Duration(10+random.IntN(900)) * time.Millisecond
+	switch percent := random.IntN(100); {
+	case percent < 2:
+		job.Doomed = true
+	case percent < 12:
+		job.Failures = 1 + random.IntN(2)
+	case percent < 15:
+		job.Failures, job.After = 1, wait
+	case percent < 18:
+		job.Failures, job.Rare = 1, r.rareJobs.Load()
+	case percent < 20:
+		job.NotBefore = time.Now().Add(wait)
+	}
+	return job
+}
+
+// send publishes jobs of one lane. As a careful producer would, it sends them all again
+// after an error, which makes more duplicates.
+func (r *run) send(publisher message.Publisher, jobs []Job) {
+	var messages []*message.Message
+	for _, job := range jobs {
+		payload, err := json.Marshal(job)
+		assert.NoError(r.t, err)
+		msg := message.NewMessage(watermill.NewUUID(), payload)
+		msg.SetContext(r.t.Context())
+		middleware.SetCorrelationID(strconv.Itoa(job.ID), msg)
+		if !job.NotBefore.IsZero() {
+			delay.Message(msg, delay.Until(job.NotBefore))
+		}
+		messages = append(messages, msg)
+		r.ledger.Sending(job)
+	}
+	for deadline := time.Now().Add(2 * patience); r.t.Context().Err() == nil; time.Sleep(poll) {
+		err := publisher.Publish(jobs[0].Lane.Queue(), messages...)
+		if err == nil {
+			for _, job := range jobs {
+				r.ledger.Confirmed(job.ID)
+			}
+			return
+		}
+		if time.Now().After(deadline) {
+			r.t.Errorf("the publisher never recovered: %v", err)
+			return
+		}
+	}
+}

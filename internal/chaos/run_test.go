@@ -1,0 +1,147 @@
+package chaos
+
+import (
+	"fmt"
+	"maps"
+	"math/rand/v2"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond/internal/testenv"
+)
+
+const (
+	patience = 90 * time.Second
+	poll     = 50 * time.Millisecond
+)
+
+// Every policy has more retries than a healthy job has failures.
+var (
+	oldSteps = []time.Duration{100 * time.Millisecond, 300 * time.Millisecond, 500 * time.Millisecond, time.Second}
+	newSteps = []time.Duration{200 * time.Millisecond, 400 * time.Millisecond, 600 * time.Millisecond}
+)
+
+// plan is what a test chooses about its run.
+type plan struct {
+	binary                string
+	amqpURLs              []string
+	redisURL, postgresURL string
+	queueTypes            []string
+	workerCount           int
+	jobs                  int // at least this many are confirmed
+	rate                  int // jobs a second
+}
+
+// run is a producer, its workers and their ledger.
+type run struct {
+	plan
+	t        *testing.T
+	seed     uint64
+	random   *rand.Rand
+	settings Settings
+	ledger   Ledger
+	workers  []*worker
+	rareJobs atomic.Bool
+	injected map[string]int
+	// leastInFlight is the fewest jobs that were in flight when a fault began.
+	leastInFlight int
+}
+
+func newRun(t *testing.T, p plan) *run {
+	r := &run{plan: p, t: t, seed: seed(t), injected: map[string]int{}}
+	r.random = rand.New(rand.NewPCG(r.seed, 0))
+	r.settings = Settings{
+		AMQPURLs: p.amqpURLs, PostgresURL: p.postgresURL,
+		RedisURL: p.redisURL, RedisPrefix: testenv.Name(t), Steps: oldSteps,
+	}
+	for _, queueType := range p.queueTypes {
+		r.settings.Lanes = append(r.settings.Lanes, Lane{queueType, false}, Lane{queueType, true})
+	}
+	r.createEffects()
+	for range p.workerCount {
+		r.workers = append(r.workers, r.startWorker())
+	}
+	return r
+}
+
+func seed(t *testing.T) uint64 {
+	const variable = "MILLPOND_CHAOS_SEED"
+	seed := uint64(rand.Uint32())
+	if text := os.Getenv(variable); text != "" {
+		var err error
+		seed, err = strconv.ParseUint(text, 10, 64)
+		require.NoError(t, err, variable)
+	}
+	t.Logf("%s=%d", variable, seed)
+	return seed
+}
+
+// suffer spreads the faults over the run's jobs, and returns once the producer has stopped.
+func (r *run) suffer(faults ...fault) {
+	start := time.Now()
+	stopProducer := r.startProducer()
+	for i, f := range faults {
+		now := r.awaitFlow(r.jobs * (i + 1) / (len(faults) + 1))
+		r.t.Logf("%5.1fs  %6d confirmed, %5d in flight: %s", time.Since(start).Seconds(), now.Confirmed, now.InFlight, f.name)
+		if i == 0 || now.InFlight < r.leastInFlight {
+			r.leastInFlight = now.InFlight
+		}
+		f.inject(r)
+		r.injected[f.name]++
+	}
+	r.awaitFlow(r.jobs)
+	stopProducer()
+}
+
+// awaitFlow waits until so many jobs are confirmed, and messages are being both published
+// and handled. So no fault lands on a system that is idle, or still down from the last.
+func (r *run) awaitFlow(confirmed int) Progress {
+	before := r.ledger.Progress()
+	confirmed = max(confirmed, before.Confirmed+2*batchSize)
+	for deadline := time.Now().Add(patience); ; time.Sleep(poll) {
+		now := r.ledger.Progress()
+		if now.Confirmed >= confirmed && now.Calls >= before.Calls+2*batchSize && now.InFlight > 0 {
+			return now
+		}
+		if time.Now().After(deadline) {
+			r.t.Fatalf("messages stopped flowing: from %+v to %+v\n%s", before, now, r.workers[0].logTail())
+		}
+	}
+}
+
+// replaceWorker stops a worker, and starts one with the present settings in its place.
+func (r *run) replaceWorker(i int, signal syscall.Signal) {
+	r.workers[i].stop(signal)
+	r.workers[i] = r.startWorker()
+}
+
+func (r *run) report(s Summary) {
+	var faults strings.Builder
+	total := 0
+	for _, name := range slices.Sorted(maps.Keys(r.injected)) {
+		total += r.injected[name]
+		fmt.Fprintf(&faults, "\n  %2d × %s", r.injected[name], name)
+	}
+	r.t.Logf("\nseed              %d\n%s\nfaults injected   %d, each with at least %d messages in flight%s", r.seed, s, total, r.leastInFlight, &faults)
+}
+
+func (r *run) assertPromisesKept(s Summary) {
+	for broken, ids := range map[string][]int{
+		"lost": s.Lost, "early": s.Early, "parked though healthy": s.HealthyParked, "in effect more than once": s.RepeatedEffects,
+	} {
+		for _, id := range ids[:min(len(ids), 5)] {
+			r.t.Errorf("one of %d jobs %s: %s", len(ids), broken, r.ledger.History(id))
+		}
+	}
+	assert.GreaterOrEqual(r.t, s.Confirmed, r.jobs)
+	assert.Positive(r.t, s.Parked, "doomed jobs were sent")
+}

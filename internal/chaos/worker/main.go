@@ -1,0 +1,113 @@
+// Worker is the service that the chaos run kills. It takes chaos.Settings as its argument.
+package main
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"io"
+	"log"
+	"log/slog"
+	"os"
+	"os/signal"
+	"syscall"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill"
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/redis/go-redis/v9"
+
+	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/chaos"
+	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/dedup/pgstore"
+	"github.com/millpond-go/millpond/middleware/dedup/redisstore"
+	"github.com/millpond-go/millpond/middleware/retry"
+)
+
+func main() {
+	go func() {
+		_, _ = io.Copy(io.Discard, os.Stdin)
+		log.Fatal("the test has gone")
+	}()
+	log.SetFlags(log.Lmicroseconds)
+	slog.SetLogLoggerLevel(slog.LevelWarn)
+	ctx, stop := signal.NotifyContext(context.Background(), syscall.SIGTERM)
+	defer stop()
+
+	var settings chaos.Settings
+	if err := json.Unmarshal([]byte(os.Args[1]), &settings); err != nil {
+		log.Fatal(err)
+	}
+	if err := run(ctx, settings); err != nil {
+		log.Fatal(err)
+	}
+}
+
+func run(ctx context.Context, settings chaos.Settings) error {
+	redisOptions, err := redis.ParseURL(settings.RedisURL)
+	if err != nil {
+		return err
+	}
+	store := redisstore.New(redis.NewClient(redisOptions)).WithPrefix(settings.RedisPrefix)
+	pool, err := pgxpool.New(ctx, settings.PostgresURL+"&pool_max_conns=9")
+	if err != nil {
+		return err
+	}
+	defer pool.Close()
+	inbox, err := pgstore.NewInbox(pool, pgstore.Config{})
+	if err != nil {
+		return err
+	}
+	if err := inbox.CreateTable(ctx); err != nil {
+		return err
+	}
+
+	config := millpond.Config{
+		AMQP:         amqp.NewDurableQueueConfig(settings.AMQPURLs[0]),
+		FailoverURLs: settings.AMQPURLs[1:],
+		Default: millpond.Policy{
+			Retry: retry.Config{
+				Backoff: retry.Steps(settings.Steps...),
+				Jitter:  settings.Jitter,
+				Rules:   []retry.Rule{{When: retry.Is(errRare), Backoff: rareBackoff(len(settings.Steps))}},
+			},
+			Dedup: dedup.Config{Store: store, Lease: 3 * time.Second},
+		},
+		Handlers: map[string]millpond.Policy{},
+	}
+	for _, lane := range settings.Lanes {
+		if lane.Inbox {
+			config.Handlers[lane.Queue()] = millpond.Policy{Dedup: dedup.Config{Inbox: inbox}}
+		}
+	}
+	pond, err := millpond.New(config)
+	if err != nil {
+		return err
+	}
+	defer pond.Close()
+
+	router := message.NewDefaultRouter(watermill.NewSlogLogger(nil))
+	router.AddMiddleware(pond.Middleware)
+	running := router.Running()
+	ready := make(chan struct{})
+	for _, lane := range settings.Lanes {
+		sub, err := pond.NewSubscriber(millpond.SubscriberConfig{AMQP: lane.AMQP(), Concurrency: 16})
+		if err != nil {
+			return err
+		}
+		router.AddConsumerHandler(lane.Queue(), lane.Queue(), sub, handler{settings.Steps, ready}.handle)
+	}
+	go func() {
+		<-running
+		fmt.Println(chaos.Ready)
+		close(ready)
+	}()
+	return router.Run(ctx)
+}
+
+func rareBackoff(retries int) retry.Backoff {
+	return retry.Exponential{Initial: chaos.RareDelay, Max: chaos.RareDelay, Retries: retries}
+}
