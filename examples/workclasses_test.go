@@ -4,7 +4,9 @@ import (
 	"testing"
 	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/internal/testenv"
 )
@@ -17,6 +19,25 @@ func TestWorkClasses(t *testing.T) {
 	first, second := testenv.Take(t, url, "orders.dlq"), testenv.Take(t, url, "orders.dlq")
 	assert.ElementsMatch(t, []string{"unlucky order", "invalid order"}, []string{string(first.Body), string(second.Body)})
 	assert.Zero(t, testenv.Depth(t, url, "images.dlq"))
+}
+
+func TestWorkClassesWithATable(t *testing.T) {
+	t.Parallel()
+	url, postgresURL := testenv.AMQPURL(t), testenv.PostgresURL(t)
+	runWorkClasses(t, []string{"AMQP_URL=" + url, "POSTGRES_URL=" + postgresURL}, "-table")
+
+	conn, err := pgx.Connect(t.Context(), postgresURL)
+	require.NoError(t, err)
+	defer conn.Close(t.Context())
+	type letter struct {
+		Queue, Body, Reason string
+		Retries             int
+	}
+	rows, _ := conn.Query(t.Context(), "SELECT queue, encode(body, 'escape'), reason, retries FROM millpond_dead_letters")
+	letters, err := pgx.CollectRows(rows, pgx.RowToStructByPos[letter])
+	require.NoError(t, err)
+	assert.ElementsMatch(t, []letter{{"orders", "unlucky order", "timed out", 3}, {"orders", "invalid order", "malformed", 0}}, letters)
+	assert.Zero(t, testenv.Depth(t, url, "orders.dlq"))
 }
 
 // runWorkClasses checks all that does not depend on where failed orders are kept.

@@ -3,17 +3,22 @@
 // An order gets 3 retries from 5 seconds, doubling, and is then kept and reported. An image
 // gets 5 retries from an hour, doubling, and is then dropped without a sound. An error that
 // no retry can fix skips the retries of both. Try -speed 3600.
+//
+// Failed orders are kept in orders.dlq or, with -table, in the Postgres at POSTGRES_URL.
 package main
 
 import (
 	"context"
 	"errors"
+	"flag"
 	"log/slog"
+	"os"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/examples/internal/example"
@@ -22,10 +27,23 @@ import (
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
+var useTable = flag.Bool("table", false, "keep failed orders in a table at POSTGRES_URL")
+
 func main() { example.Main(run) }
 
 func run(ctx context.Context, url string) error {
 	keep := poison.Park
+	if *useTable {
+		pool, err := pgxpool.New(ctx, os.Getenv("POSTGRES_URL"))
+		if err != nil {
+			return err
+		}
+		defer pool.Close()
+		if keep, err = parkInTable(ctx, pool); err != nil {
+			return err
+		}
+	}
+
 	pond, err := millpond.New(millpond.Config{
 		AMQP: amqp.NewDurableQueueConfig(url),
 		Handlers: map[string]millpond.Policy{

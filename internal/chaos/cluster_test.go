@@ -24,7 +24,7 @@ func TestCluster(t *testing.T) {
 	})
 	lane := r.settings.Lanes[0]
 
-	// The first to die is the node that every client dialed first, so they must fail over.
+	// A queue is led by the node it was declared on, so the first kill also makes the clients fail over.
 	r.suffer(
 		c.killLeader("a tier", tier(lane, oldSteps[1])),
 		fault{"return of the dead node", func(*run) { c.dead.Start(); c.dead = nil }},
