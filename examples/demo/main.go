@@ -152,7 +152,7 @@ func showParked(pond *pond, queue string) error {
 	fmt.Printf("\n%s holds %s, with its story:\n", scheme.DLQ(queue).Name, order)
 	fmt.Printf("  reason   %s\n  handler  %s\n  retries  %d\n", record.Reason, record.Handler, record.Retries)
 	if order != broken || record.Reason != errDeclined.Error() {
-		return fmt.Errorf("expected %s to be parked for %q", broken, errDeclined)
+		return fmt.Errorf("expected %s to be parked for %q", broken, errDeclined.Error())
 	}
 	fmt.Println("\nNothing was lost, and no waiting message held up another.")
 	return nil
