@@ -1,0 +1,95 @@
+package console
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"log/slog"
+	"net/http"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/watch"
+	"github.com/millpond-go/millpond/topology"
+)
+
+// Config sets up a [Console].
+type Config struct {
+	// Queues are the only work queues that the console shows or touches. Empty means all
+	// that the client can find, which takes the management API or a store.
+	Queues []string
+	// ReadOnly turns off replay and delete.
+	ReadOnly bool
+	// Hosts are the host names that the console answers to, besides localhost and IP
+	// addresses. It refuses any other, as a guard against DNS rebinding.
+	Hosts []string
+	// Logger gets a line when a replay or a delete starts and ends. Nil means slog.Default().
+	Logger *slog.Logger
+}
+
+// Console is the web console's http.Handler. It has no authentication of its own. Its
+// links differ only in their query, so it works at any path, with or without http.StripPrefix.
+type Console struct {
+	client  *deadletter.Client
+	config  Config
+	handler http.Handler
+	watcher *watch.Watcher
+
+	// Looks and jobs outlive the request that starts them.
+	life    context.Context
+	end     context.CancelFunc
+	workers sync.WaitGroup
+
+	mu    sync.Mutex
+	looks map[selection]*look
+	jobs  map[string]*job // each queue's latest
+}
+
+// New returns a console over client, or what is wrong with config.
+func New(client *deadletter.Client, config Config) (*Console, error) {
+	if client == nil {
+		return nil, errors.New("console: the client is nil; get one from deadletter.Open")
+	}
+	if err := checkHosts(config.Hosts); err != nil {
+		return nil, fmt.Errorf("console: %w", err)
+	}
+	for i, queue := range config.Queues {
+		if err := topology.CheckName(queue); err != nil {
+			return nil, fmt.Errorf("console: entry %d of Queues is %w", i+1, err)
+		}
+	}
+	config.Queues = slices.Compact(slices.Sorted(slices.Values(config.Queues)))
+	config.Logger = cmp.Or(config.Logger, slog.Default())
+	c := &Console{
+		client: client, config: config, looks: map[selection]*look{}, jobs: map[string]*job{},
+		watcher: &watch.Watcher{Client: client, Queues: config.Queues, MaxAge: time.Second, MaxSurveyGap: time.Minute},
+	}
+	c.life, c.end = context.WithCancel(context.Background())
+	c.handler = guard(http.HandlerFunc(c.route), config.Hosts)
+	return c, nil
+}
+
+// ServeHTTP implements http.Handler.
+func (c *Console) ServeHTTP(w http.ResponseWriter, r *http.Request) { c.handler.ServeHTTP(w, r) }
+
+// Close stops any replay or delete and waits for it. What it had not reached stays parked.
+// The client stays open.
+func (c *Console) Close() error {
+	c.mu.Lock()
+	c.end()
+	c.mu.Unlock()
+	c.workers.Wait()
+	return nil
+}
+
+// spawn needs c.mu, so that no work starts once Close is waiting.
+func (c *Console) spawn(work func()) error {
+	if c.life.Err() != nil {
+		return refusal{http.StatusServiceUnavailable, "The console is shutting down."}
+	}
+	c.workers.Go(work)
+	return nil
+}
