@@ -3,6 +3,7 @@ package millpond_test
 import (
 	"sync/atomic"
 	"testing"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -80,4 +81,25 @@ func TestPauseCancelsTheConsumerUntilResume(t *testing.T) {
 	r.Await(delivery.Handled, 50)
 	assert.Len(t, r.Outcomes(delivery.Paused), 1)
 	assert.Len(t, r.Outcomes(delivery.Resumed), 1)
+}
+
+func TestPausingAndResumingUnderLoadLosesNothing(t *testing.T) {
+	rig.EachQueueType(t, func(t *testing.T, config amqp.Config) {
+		const total = 2000
+		r := rig.New(t, millpond.Config{AMQP: config})
+		var calls rig.Calls
+		r.Handle(16, func(msg *message.Message) error {
+			if calls.Add(msg); len(msg.Payload) > 2 && string(msg.Payload[1:]) == "00" {
+				assert.NoError(t, r.Pause("handler"))
+				time.AfterFunc(5*ms, func() { assert.NoError(t, r.Resume("handler")) })
+			}
+			return nil
+		})
+		r.Send(r.Queue, numbered(total)...)
+
+		r.Await(delivery.Handled, total)
+		for _, payload := range numbered(total) {
+			require.Len(t, calls.Of(payload), 1, payload)
+		}
+	})
 }

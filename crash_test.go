@@ -11,12 +11,14 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
 const (
@@ -89,4 +91,27 @@ func TestAMessageThatKillsTheProcessIsParkedAndItsNeighboursAreHandled(t *testin
 		assert.Contains(t, parked.Headers["reason_poisoned"], "while this message ran alone")
 		r.AwaitDepth(r.Queue+".dlq", 0)
 	})
+}
+
+func TestSuspectsDoNotStarveOtherQueuesBesideASlowHandler(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{})
+	succeed := func(*message.Message) error { return nil }
+	slowStarted, release := make(chan struct{}), make(chan struct{})
+	defer close(release)
+	r.Router.AddConsumerHandler("slow", r.Queue+"-slow", r.Subscriber(millpond.SubscriberConfig{}), func(*message.Message) error {
+		close(slowStarted)
+		<-release
+		return nil
+	})
+	r.Router.AddConsumerHandler("other", r.Queue+"-other", r.Subscriber(millpond.SubscriberConfig{}), succeed)
+	r.Handle(1, succeed)
+	r.Send(r.Queue+"-slow", "slow")
+	<-slowStarted
+
+	for range 20 { // five seconds each would outlast the test's patience
+		sendRaw(t, r, amqp091.Publishing{Headers: amqp091.Table{"millpond-queue": r.Queue, "millpond-suspicions": "2"}})
+	}
+	r.Send(r.Queue+"-other", numbered(100)...)
+	r.Await(delivery.Handled, 120)
 }

@@ -107,11 +107,19 @@ func afterPause(err error) <-chan error {
 }
 
 func TestAnOutputThatCannotBePublishedBacksOffAndIsNotDeduplicatedAway(t *testing.T) {
+	testUnpublishableOutput(t)
+}
+
+func TestAnOutputThatCannotBePublishedIsRetriedEvenBehindInstantAck(t *testing.T) {
+	testUnpublishableOutput(t, middleware.InstantAck)
+}
+
+func testUnpublishableOutput(t *testing.T, outer ...message.HandlerMiddleware) {
 	eachSubscriber(t, func(t *testing.T, subscribe subscribeFunc) {
 		config := rig.QueueConfig(testenv.AMQPURL(t), "quorum")
 		policy := withSteps(100*ms, 200*ms, time.Hour)
 		policy.Dedup.Store = dedup.NewMemoryStore(0)
-		r := rig.New(t, millpond.Config{AMQP: config, Default: policy})
+		r := rig.New(t, millpond.Config{AMQP: config, Default: policy}, outer...)
 		var calls rig.Calls
 		r.Router.AddHandler("handler", r.Queue, subscribe(r, config), r.Queue+"-out", r.Publisher(), func(msg *message.Message) ([]*message.Message, error) {
 			if calls.Add(msg) == 3 {
@@ -242,4 +250,34 @@ func TestCQRSProcessorsGetPoliciesByHandlerName(t *testing.T) {
 	}
 	assert.Equal(t, map[string]int{"command": 1, "event": 2, "group": 3}, retries)
 	assert.EqualValues(t, 2+3+4, calls.Load())
+}
+
+func TestAnOutputIsPublishedThoughTimeoutHasEndedItsContext(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{Default: millpond.Policy{Skip: true}}, middleware.Timeout(time.Minute))
+	declare(t, r, r.Queue+"-out", nil)
+	r.Router.AddHandler("relay", r.Queue, r.Subscriber(millpond.SubscriberConfig{}), r.Queue+"-out", r.Publisher(), message.PassthroughHandler)
+	r.Run()
+	r.Send(r.Queue, "job")
+	r.AwaitDepth(r.Queue+"-out", 1)
+}
+
+type renaming struct {
+	message.Subscriber
+	prefix string
+}
+
+func (r renaming) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
+	return r.Subscriber.Subscribe(ctx, r.prefix+topic)
+}
+
+func TestAWrapperThatRenamesTheTopicKeepsThePolicy(t *testing.T) {
+	eachSubscriber(t, func(t *testing.T, subscribe subscribeFunc) {
+		config := rig.QueueConfig(testenv.AMQPURL(t), "quorum")
+		r := rig.New(t, millpond.Config{AMQP: config, Default: withSteps(10 * ms)})
+		r.Router.AddConsumerHandler("handler", "orders", renaming{subscribe(r, config), r.Queue}, failOnce)
+		r.Run()
+		r.Send(r.Queue+"orders", "job")
+		assert.Equal(t, 1, r.Await(delivery.Handled, 1)[0].Retry)
+	})
 }

@@ -2,6 +2,7 @@ package millpond_test
 
 import (
 	"testing"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -101,4 +102,23 @@ func TestAParkedMessageMovedBackAsItIsGetsAFreshBudget(t *testing.T) {
 
 	r.Await(delivery.Parked, 2)
 	assert.Len(t, calls.Of("job"), 6)
+}
+
+func TestAnErrorTopicThatRoutesBackToItsQueueDoesNotSpin(t *testing.T) {
+	t.Parallel()
+	name := testenv.Name(t)
+	policy := withSteps()
+	policy.Poison.Action = poison.Republish("errors")
+	r := rig.New(t, millpond.Config{AMQP: amqp.NewDurableTopicConfig(testenv.AMQPURL(t), name, name), Default: policy})
+	var calls rig.Calls
+	r.Router.AddConsumerHandler("handler", "#", r.Subscriber(millpond.SubscriberConfig{}), func(msg *message.Message) error {
+		calls.Add(msg)
+		return errBoom
+	})
+	r.Run()
+	r.Send("orders", "job")
+
+	r.Await(delivery.Parked, 2)
+	times := calls.Of("job")
+	assert.GreaterOrEqual(t, times[1].Sub(times[0]), time.Second)
 }

@@ -63,7 +63,7 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 		p.report(outcome)
 	})
 	if _, hasExchange := p.config.AMQP.Queue.Arguments["x-dead-letter-exchange"]; policy.Poison.Action == poison.Reject && !hasExchange {
-		poisonErr = errors.New("Poison.Action is Reject, but AMQP.Queue.Arguments has no x-dead-letter-exchange; add it, or name the exchange with poison.RejectTo")
+		poisonErr = errors.New("Poison.Action is Reject, but AMQP.Queue.Arguments has no x-dead-letter-exchange; add it, or use poison.RejectTo where a broker policy or a subscriber's own config sets the exchange")
 	}
 	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr); err != nil || policy.Skip {
 		return &chain{}, err

@@ -98,3 +98,38 @@ func TestStoppingOneHandlerLeavesItsSiblingRunning(t *testing.T) {
 	r.Send(r.Queue, "job")
 	r.AwaitDepth(r.Queue+"-out", 1)
 }
+
+func TestAJobThatOutlastsEveryCleanShutdownIsNeverParked(t *testing.T) {
+	rig.EachQueueType(t, func(t *testing.T, config amqp.Config) {
+		r := rig.New(t, millpond.Config{AMQP: config})
+		declare(t, r, r.Queue, config.Queue.Arguments)
+		r.Send(r.Queue, "long job")
+		for range 6 { // one more than the crashes that park a message
+			subscriber := r.Subscriber(millpond.SubscriberConfig{DrainTimeout: 10 * ms})
+			messages, err := subscriber.Subscribe(t.Context(), r.Queue)
+			require.NoError(t, err)
+			select {
+			case <-messages:
+			case <-time.After(rig.Patience):
+				require.Fail(t, "not delivered", "parked: %v", r.Outcomes(delivery.Parked))
+			}
+			require.NoError(t, subscriber.Close())
+		}
+		r.AwaitDepth(r.Queue, 1)
+	})
+}
+
+func TestStoppingOneHandlerOfAnExclusiveQueueKeepsItsWaitingRetries(t *testing.T) {
+	t.Parallel()
+	config := amqp.NewNonDurableQueueConfig(testenv.AMQPURL(t))
+	config.Queue.Exclusive = true
+	r := rig.New(t, millpond.Config{AMQP: config, Default: withSteps(2 * time.Second)})
+	subscriber := r.Subscriber(millpond.SubscriberConfig{})
+	stops := r.Router.AddConsumerHandler("stops", r.Queue, subscriber, failOnce)
+	r.Router.AddConsumerHandler("stays", r.Queue, subscriber, failOnce)
+	r.Run()
+	r.Send(r.Queue, numbered(6)...)
+	r.Await(delivery.Retried, 6)
+	stops.Stop()
+	r.Await(delivery.Handled, 6)
+}

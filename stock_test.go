@@ -18,6 +18,7 @@ import (
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/poison"
 )
 
 type subscribeFunc func(*rig.Rig, amqp.Config) message.Subscriber
@@ -113,4 +114,23 @@ func TestHandlersOnOtherPubSubsAreLeftAlone(t *testing.T) {
 	require.Eventually(t, func() bool { return calls.Load() == 3 }, rig.Patience, rig.Tick)
 	assert.Len(t, r.Await(delivery.Handled, 1), 1)
 	assert.Empty(t, r.Outcomes(delivery.Retried))
+}
+
+func TestClosingThePondBeforeAStockSubscriberLosesNothing(t *testing.T) {
+	t.Parallel()
+	config := rig.QueueConfig(testenv.AMQPURL(t), "quorum")
+	r := rig.New(t, millpond.Config{AMQP: config, Default: givingUp(poison.Discard)})
+	adapted, err := r.Adapt(config)
+	require.NoError(t, err)
+	subscriber, err := amqp.NewSubscriber(adapted, watermill.NopLogger{})
+	require.NoError(t, err)
+	r.Router.AddConsumerHandler("handler", r.Queue, subscriber, failAlways)
+	r.Run()
+	require.NoError(t, r.Close())
+	sendRaw(t, r, typedMessage())
+
+	r.Await(delivery.Interrupted, 1)
+	require.NoError(t, r.Router.Close())
+	r.AwaitDepth(r.Queue, 1)
+	assert.Len(t, r.Outcomes(delivery.Interrupted), 1)
 }

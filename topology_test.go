@@ -155,7 +155,7 @@ func TestExclusiveAndAutoDeleteQueuesLeaveNoTiersBehind(t *testing.T) {
 			})
 			r.Send(r.Queue, "job")
 			r.Await(delivery.Handled, 1)
-			require.NoError(t, r.Router.Close())
+			require.NoError(t, r.Close())
 
 			for _, suffix := range []string{".retry.10ms", ".retry.130ms", ".retry.1h", ".dlq", ".suspects"} {
 				assert.Equal(t, -1, testenv.Depth(t, r.URL, r.Queue+suffix), suffix)

@@ -34,11 +34,11 @@ func (h inHand) Park(_ context.Context, record delivery.Record) error {
 	return nil
 }
 
-func (h inHand) Reject(_ context.Context, exchange string, _ delivery.Record) error {
+func (h inHand) Reject(_ context.Context, exchange string, record delivery.Record) error {
 	own, hasOwn := h.queue.Arguments["x-dead-letter-exchange"].(string)
 	if exchange == "" && !hasOwn {
 		return delivery.ErrUnroutable
 	}
 	key, _ := h.queue.Arguments["x-dead-letter-routing-key"].(string)
-	return h.pond.route(cmp.Or(exchange, own), stored{msg: h.msg, routingKey: cmp.Or(key, h.routingKey)})
+	return h.pond.route(cmp.Or(exchange, own), stored{msg: h.msg, headers: record.Headers(), routingKey: cmp.Or(key, h.routingKey)})
 }

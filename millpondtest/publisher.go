@@ -34,6 +34,7 @@ func (p *publisher) Publish(topic string, messages ...*message.Message) error {
 			return err
 		}
 		s := stored{msg: stored{msg: msg}.clone(), routingKey: p.amqp.Publish.GenerateRoutingKey(topic)}
+		s.headers = maps.Clone(s.msg.Metadata)
 		maps.DeleteFunc(s.msg.Metadata, func(key, _ string) bool { return delivery.IsBookkeeping(key) })
 		if wait > 0 {
 			p.pond.after(wait, func() { _ = p.pond.route(exchange, s) })

@@ -16,6 +16,7 @@ import (
 type stored struct {
 	msg        *message.Message
 	routingKey string
+	headers    message.Metadata // as published, with any record
 	record     delivery.Record
 }
 
@@ -80,7 +81,7 @@ func (p *Pond) route(exchange string, s stored) error {
 		return fmt.Errorf("%w: no queue is bound for exchange %q and routing key %q; wait for router.Running()", delivery.ErrUnroutable, exchange, s.routingKey)
 	}
 	for _, name := range queues {
-		s.record = delivery.Record{Queue: name}
+		s.record = delivery.ResumeRecord(name, s.headers.Get)
 		p.push(name, s)
 	}
 	return nil

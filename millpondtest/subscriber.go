@@ -96,7 +96,7 @@ func (s *subscription) hand(next stored) (settle func()) {
 	d := delivery.New(s.life, delivery.Source{Subscription: s.shared, Broker: inHand{s, next}, Record: next.record, RoutingKey: next.routingKey})
 	ctx, cancel := context.WithCancel(s.life)
 	msg := next.clone()
-	msg.SetContext(d.Context(ctx))
+	d.Offer(ctx, msg)
 	select {
 	case s.out <- msg:
 	case <-s.fetching.Done():
@@ -104,7 +104,7 @@ func (s *subscription) hand(next stored) (settle func()) {
 	}
 	return func() {
 		defer cancel()
-		if !d.Settle(d.Await(ctx, msg)) {
+		if !d.Settle(d.Await(ctx)) {
 			s.pond.push(s.shared.Queue, next)
 		}
 	}

@@ -35,7 +35,9 @@ func (a *acker) track(tag uint64) {
 func (a *acker) ack(tag uint64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.close(tag)
+	if !a.close(tag) {
+		return
+	}
 	a.ready = append(a.ready, tag)
 	if len(a.ready) >= a.batch || len(a.open) == 0 {
 		a.send(a.batch)
@@ -59,10 +61,12 @@ func (a *acker) flush() {
 	a.send(0)
 }
 
-func (a *acker) close(tag uint64) {
-	if i, found := slices.BinarySearch(a.open, tag); found {
+func (a *acker) close(tag uint64) (wasOpen bool) {
+	i, wasOpen := slices.BinarySearch(a.open, tag)
+	if wasOpen {
 		a.open = slices.Delete(a.open, i, i+1)
 	}
+	return wasOpen
 }
 
 // send acks what one frame can cover, and the rest too if there are at least enough of them.

@@ -4,7 +4,8 @@ import (
 	"bytes"
 	"context"
 	"errors"
-	"fmt"
+	"maps"
+	"slices"
 	"sync"
 	"time"
 
@@ -19,7 +20,7 @@ import (
 
 const (
 	stockSubscriberName = "amqp.Subscriber"
-	unadaptedFix        = "build the stock subscriber from pond.Adapt(config), or use pond.NewSubscriber"
+	unadaptedFix        = "build each stock subscriber from its own pond.Adapt(config), changed no further, or use pond.NewSubscriber"
 	unadaptedCalls      = 3
 	// Well short of a quorum queue's default delivery limit of 20.
 	maxStockRedeliveries = 5
@@ -33,18 +34,26 @@ const (
 // from a tier. It gets three calls of plain and is then parked in the catch-all queue.
 func (c *Client) Adopt(managed, plain message.HandlerFunc) message.HandlerFunc {
 	unadapted := c.keepUnadapted(plain)
-	return func(msg *message.Message) ([]*message.Message, error) {
+	return func(msg *message.Message) (outputs []*message.Message, err error) {
 		if delivery.Of(msg) != nil {
 			return managed(msg)
 		}
-		if value, ok := tickets.LoadAndDelete(msg.Metadata.Get(ticketKey)); ok {
+		ctx := msg.Context()
+		arrived, adapted := tickets.LoadAndDelete(msg.Metadata.Get(ticketKey))
+		switch {
+		case adapted:
 			delete(msg.Metadata, ticketKey)
-			return value.(*stockArrival).handle(msg, managed)
-		}
-		if message.SubscriberNameFromCtx(msg.Context()) != stockSubscriberName {
+			outputs, err = arrived.(*stockArrival).handle(msg, managed, unadapted)
+		case message.SubscriberNameFromCtx(ctx) == stockSubscriberName:
+			outputs, err = unadapted(msg)
+		default:
 			return plain(msg)
 		}
-		return unadapted(msg)
+		if errors.Is(err, delivery.ErrInterrupted) {
+			// If the client closed first, a nack now would loop until a delivery limit dropped the message.
+			<-ctx.Done()
+		}
+		return outputs, err
 	}
 }
 
@@ -59,19 +68,23 @@ type stockHandler struct {
 	nacked map[string]bool
 }
 
-func (a *adapter) handler(ctx context.Context) (*stockHandler, error) {
+// handler returns nil if the queue is not known for certain.
+func (a *adapter) handler(ctx context.Context) *stockHandler {
 	topic := message.SubscribeTopicFromCtx(ctx)
 	key := [2]string{topic, message.HandlerNameFromCtx(ctx)}
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	if a.handlers[key] == nil {
 		queue := a.queues[topic]
+		if queue == nil && len(a.queues) == 1 { // a wrapper has renamed the topic
+			queue = slices.Collect(maps.Values(a.queues))[0]
+		}
 		if queue == nil {
-			return nil, fmt.Errorf("the queue of topic %q is unknown; set TopologyBuilder before adapting the config, not after", topic)
+			return nil
 		}
 		a.handlers[key] = &stockHandler{queue: queue, shared: queue.newSubscription(), nacked: map[string]bool{}}
 	}
-	return a.handlers[key], nil
+	return a.handlers[key]
 }
 
 func (h *stockHandler) rememberNack(fingerprint string) {
@@ -90,13 +103,16 @@ func (h *stockHandler) takeNack(fingerprint string) bool {
 	return h.nacked[fingerprint]
 }
 
-func (s *stockArrival) handle(msg *message.Message, managed message.HandlerFunc) ([]*message.Message, error) {
+func (s *stockArrival) handle(msg *message.Message, managed, unadapted message.HandlerFunc) ([]*message.Message, error) {
 	ctx, client := msg.Context(), s.adapter.client
-	h, err := s.adapter.handler(ctx)
-	if err != nil {
-		return client.keepUnadapted(func(*message.Message) ([]*message.Message, error) { return nil, err })(msg)
+	h := s.adapter.handler(ctx)
+	switch {
+	case h == nil && s.decodeErr != nil:
+		return client.keepUnadapted(func(*message.Message) ([]*message.Message, error) { return nil, undecodable(s.decodeErr) })(msg)
+	case h == nil:
+		return unadapted(msg)
 	}
-	hand := &inHand{arrival: arrive(s.raw, h.queue.name), queue: h.queue, returning: func() bool { return stockReturning(ctx, msg) }}
+	hand := &inHand{arrival: arrive(s.raw, h.queue.name), queue: h.queue, returning: stockReturning(msg), settled: ctx}
 	hand.uuid = s.uuid
 	source := hand.source(h.shared, wire.Resume(&s.raw, h.queue.name))
 	fingerprint := func() string { return digest.Of(s.raw.Body, s.uuid) }
@@ -125,30 +141,28 @@ func (c *Client) keepUnadapted(handler message.HandlerFunc) message.HandlerFunc 
 		return d.Call(handler, msg)
 	})
 	return func(msg *message.Message) (outputs []*message.Message, err error) {
-		ctx := msg.Context()
-		name := message.HandlerNameFromCtx(ctx)
+		name, returning := message.HandlerNameFromCtx(msg.Context()), stockReturning(msg)
 		warned.Do(func() {
 			c.config.Logger.Error("this handler's subscriber is not adapted, so it has no retry tiers and no dedup; "+unadaptedFix, "handler", name)
 		})
 		for calls := 1; ; calls++ {
 			attempt := msg.CopyWithContext()
 			attempt.Payload = bytes.Clone(msg.Payload)
-			if outputs, err = call(attempt); err == nil || stockReturning(ctx, msg) {
+			if outputs, err = call(attempt); err == nil || returning() {
 				return outputs, err
 			}
-			if calls >= unadaptedCalls {
-				parkErr := c.parkStray(msg, err)
-				if parkErr == nil || errors.Is(parkErr, ErrClosed) {
-					return nil, parkErr
-				}
+			if calls >= unadaptedCalls && c.parkStray(msg, err) == nil {
+				return nil, nil
 			}
-			_ = sleep(c.life, time.Second)
+			if sleep(c.life, time.Second) != nil {
+				return nil, delivery.ErrInterrupted
+			}
 		}
 	}
 }
 
 func (c *Client) parkStray(msg *message.Message, cause error) error {
-	ctx, cancel := context.WithTimeout(c.life, copyTimeout)
+	ctx, cancel := context.WithTimeout(c.life, slowCopy)
 	defer cancel()
 	p, err := amqp.DefaultMarshaler{}.Marshal(msg)
 	if err != nil {
@@ -164,8 +178,6 @@ func (c *Client) parkStray(msg *message.Message, cause error) error {
 		err = c.store(ctx, c.toQueue(catchAll, p))[0]
 	}
 	switch {
-	case c.life.Err() != nil:
-		return ErrClosed
 	case err != nil:
 		c.config.Logger.Error("cannot park a message; keeping it and trying again", "handler", record.Handler, "error", err)
 	case c.config.OnOutcome != nil:

@@ -16,7 +16,7 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-const copyTimeout = 30 * time.Second
+const slowCopy = 30 * time.Second
 
 // inHand is the delivery.Broker of one message.
 type inHand struct {
@@ -27,6 +27,10 @@ type inHand struct {
 	handlerDone func()
 	// toSuspects sends the next delayed copy to run alone.
 	toSuspects bool
+	// unhurried sends a copy only once its queue is safe, so that the ack follows it at once.
+	unhurried bool
+	// settled, if set, ends when a stock subscriber has acked or nacked the message.
+	settled context.Context
 }
 
 func (h *inHand) source(sub *delivery.Subscription, record delivery.Record) delivery.Source {
@@ -106,11 +110,25 @@ func (h *inHand) Reject(ctx context.Context, exchange string, record delivery.Re
 	return err
 }
 
+// store has no time limit: a copy that timed out would still land when an alarm lifts, beside the next try's.
 func (h *inHand) store(ctx context.Context, p parcel) error {
 	if h.handlerDone != nil {
 		h.handlerDone()
 	}
-	ctx, cancel := context.WithTimeout(ctx, copyTimeout)
-	defer cancel()
-	return h.queue.client.store(ctx, p)[0]
+	if h.settled != nil {
+		var cancel context.CancelFunc
+		ctx, cancel = context.WithCancel(ctx)
+		defer cancel()
+		defer context.AfterFunc(h.settled, func() {
+			if h.returning() {
+				cancel()
+			}
+		})()
+	}
+	c := h.queue.client
+	defer time.AfterFunc(slowCopy, func() {
+		c.config.Logger.Warn("the broker has not confirmed a copy yet, as under a memory or disk alarm; keeping the delivery", "queue", h.queue.name)
+	}).Stop()
+	p.ageFirst = h.unhurried
+	return c.store(ctx, p)[0]
 }

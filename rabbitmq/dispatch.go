@@ -7,7 +7,6 @@ import (
 	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
-	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/wire"
@@ -19,6 +18,7 @@ type job struct {
 	inHand
 	session *session
 	record  delivery.Record
+	marked  bool
 	// turn ends the job's claim on a handler slot. It is nil if there is none.
 	turn     func()
 	turnOver atomic.Bool
@@ -27,10 +27,21 @@ type job struct {
 func (s *session) newJob(d *amqp091.Delivery) *job {
 	s.acks.track(d.DeliveryTag)
 	s.delivered = true
-	return &job{
+	j := &job{
 		inHand:  inHand{arrival: arrive(*d, s.queue.name), queue: s.queue, returning: s.returning},
 		session: s, record: wire.Resume(d, s.queue.name),
 	}
+	if j.marked = (d.Redelivered || j.record.Suspicions > 0) && !s.queue.ephemeral(); j.marked {
+		s.marked.Store(j, nil)
+	}
+	return j
+}
+
+func (j *job) ack() {
+	if j.marked {
+		j.session.marked.Delete(j)
+	}
+	j.session.acks.ack(j.DeliveryTag)
 }
 
 // receive returns once the delivery is with a handler, or is being dealt with aside.
@@ -72,7 +83,7 @@ func (j *job) hand() {
 	s := j.session
 	msg, err := s.queue.marshaler.decode(j.arrival)
 	if err != nil {
-		j.aside(func(d *delivery.Delivery) error { return d.Park(undecodable(err)) })
+		j.park(undecodable(err))
 		return
 	}
 	j.uuid = msg.UUID
@@ -82,16 +93,16 @@ func (j *job) hand() {
 	if s.config.Concurrency > 1 { // at 1, not even outer middleware may overlap
 		j.handlerDone = j.endTurn
 	}
-	d := delivery.New(s.life, j.source(s.shared, j.record))
+	d := delivery.New(s.alive, j.source(s.shared, j.record))
 	ctx, cancel := context.WithCancel(s.life)
-	msg.SetContext(d.Context(j.context(ctx)))
+	d.Offer(j.context(ctx), msg)
 
 	if !s.returning() {
 		select {
 		case s.out <- msg:
 			s.inFlight.Go(func() {
 				defer cancel()
-				j.settle(d, msg)
+				j.settle(d)
 			})
 			return
 		case <-s.fetching.Done():
@@ -103,29 +114,32 @@ func (j *job) hand() {
 
 func undecodable(err error) error { return fmt.Errorf("cannot decode the message: %w", err) }
 
-func (j *job) settle(d *delivery.Delivery, msg *message.Message) {
+func (j *job) settle(d *delivery.Delivery) {
 	s := j.session
 	defer j.endTurn()
-	verdict := d.Await(s.life, msg)
+	verdict := d.Await(s.life)
 	if j.handlerDone != nil {
 		j.handlerDone()
 	}
 	switch {
 	case s.config.AMQP.Consume.NoRequeueOnNack && errors.Is(verdict, delivery.ErrNacked) && !d.Managed() && !s.returning():
+		s.marked.Delete(j)
 		s.acks.reject(j.DeliveryTag) // no policy applies, and the config asks for this
 	case d.Settle(verdict):
-		s.acks.ack(j.DeliveryTag)
+		j.ack()
 	}
 }
 
-// aside settles, in the background, a delivery that no handler will see.
-func (j *job) aside(resolve func(*delivery.Delivery) error) {
-	s := j.session
+// park settles, in the background, a delivery that no handler can be given.
+func (j *job) park(cause error) {
+	j.unhurried = true
 	j.endTurn()
-	d := delivery.New(s.life, j.source(s.shared, j.record))
-	s.inFlight.Go(func() {
-		if d.Settle(resolve(d)) {
-			s.acks.ack(j.DeliveryTag)
-		}
-	})
+	j.session.inFlight.Go(func() { j.settleUnseen(func(d *delivery.Delivery) error { return d.Park(cause) }) })
+}
+
+func (j *job) settleUnseen(resolve func(*delivery.Delivery) error) {
+	d := delivery.New(j.session.alive, j.source(j.session.shared, j.record))
+	if d.Settle(resolve(d)) {
+		j.ack()
+	}
 }

@@ -128,7 +128,7 @@ func asText(headers amqp091.Table) (text amqp091.Table, typed bool) {
 	for key, value := range headers {
 		_, isText := value.(string)
 		typed = typed || !isText
-		if key != "CC" { // as text it would make the metadata unpublishable
+		if key != "CC" && !wire.IsBrokers(key) { // as text, these do harm when metadata is forwarded
 			text[key] = wire.Text(value)
 		}
 	}

@@ -79,7 +79,8 @@ func topologyBuilder(config amqp.Config) amqp.TopologyBuilder {
 // A message with Watermill's delay metadata or context waits in the broker first.
 //
 // If any message is invalid, none is sent. Otherwise a [PublishError] names those that
-// failed; the rest arrived. The first message's context can end the wait early.
+// failed; the rest arrived. The first message's context can end the wait early, unless it
+// had ended before the call.
 func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	if len(messages) == 0 {
 		return nil
@@ -100,7 +101,11 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 		}
 	}
 
-	ctx, cancel := context.WithTimeout(messages[0].Context(), p.config.Timeout)
+	ctx := messages[0].Context()
+	if ctx.Err() != nil { // as Timeout leaves it on a handler's output
+		ctx = context.WithoutCancel(ctx)
+	}
+	ctx, cancel := context.WithTimeout(ctx, p.config.Timeout)
 	defer cancel()
 	var failed []PublishFailure
 	for i, err := range p.client.store(ctx, parcels...) {

@@ -19,9 +19,12 @@ const maxAckBatch = 256
 type session struct {
 	*subscription
 	channel  *amqp091.Channel
-	closed   chan *amqp091.Error
 	acks     acker
 	inFlight sync.WaitGroup
+	// alive ends with the channel or with the subscription's life. A copy is pointless after that.
+	alive context.Context
+	// marked holds the unsettled jobs that one more redelivery would make suspects.
+	marked sync.Map
 
 	tag        string
 	delivered  bool
@@ -34,8 +37,11 @@ func (s *subscription) newSession(conn *amqp091.Connection) (*session, error) {
 	if err != nil {
 		return nil, err
 	}
+	alive, end := context.WithCancelCause(s.life)
+	closed := ch.NotifyClose(make(chan *amqp091.Error, 1))
+	go func() { end(cmp.Or(<-closed, amqp091.ErrClosed)) }()
 	return &session{
-		subscription: s, channel: ch, closed: ch.NotifyClose(make(chan *amqp091.Error, 1)),
+		subscription: s, channel: ch, alive: alive,
 		// Waiting acks may take up half of what the handlers leave of the prefetch.
 		acks: acker{channel: ch, batch: min((s.prefetch-s.config.Concurrency)/2, maxAckBatch)},
 		tag:  cmp.Or(s.config.AMQP.Consume.Consumer, "millpond-"+uuid.NewString()),
@@ -48,30 +54,45 @@ func (s *subscription) openSession(ctx context.Context, conn *amqp091.Connection
 		if err != nil {
 			return nil, err
 		}
-		flow, _ := s.shared.Flow()
-		if err = cmp.Or(session.startConsumer(flow), ctx.Err()); err != nil {
+		session.flow, _ = s.shared.Flow()
+		session.deliveries, err = session.startConsumer(session.flow)
+		if err = cmp.Or(err, ctx.Err()); err != nil {
 			_ = session.channel.Close()
 		}
 		return session, err
 	})
 }
 
-func (s *session) startConsumer(flow delivery.Flow) (err error) {
+func (s *session) startConsumer(flow delivery.Flow) (<-chan amqp091.Delivery, error) {
 	prefetch := s.prefetch
-	switch s.flow = flow; {
+	switch {
 	case s.queue.config.AutoDelete:
 	case flow == delivery.FlowNone:
-		return nil
+		return nil, nil
 	case flow == delivery.FlowOne:
 		prefetch = 1
 	}
 	// Never global: quorum queues refuse that, and there is one consumer on the channel.
 	if err := s.channel.Qos(prefetch, 0, false); err != nil {
-		return err
+		return nil, err
 	}
 	config := s.config.AMQP.Consume
-	s.deliveries, err = s.channel.Consume(s.queue.name, s.tag, false, config.Exclusive, config.NoLocal, false, config.Arguments)
-	return err
+	return s.channel.Consume(s.queue.name, s.tag, false, config.Exclusive, config.NoLocal, false, config.Arguments)
+}
+
+// stopConsumer receives whatever was fetched before the cancel.
+func (s *session) stopConsumer(ctx context.Context) error {
+	deliveries := s.deliveries
+	if s.deliveries = nil; deliveries == nil {
+		return nil
+	}
+	if err := link.Do(ctx, func() error { return s.channel.Cancel(s.tag, false) }); err != nil {
+		return err
+	}
+	for d := range deliveries {
+		s.receive(&d)
+	}
+	return nil
 }
 
 // changeFlow replaces the consumer. What it had fetched goes on to the brake, which puts it off.
@@ -80,16 +101,13 @@ func (s *session) changeFlow(flow delivery.Flow) error {
 		s.flow = flow
 		return nil
 	}
-	if s.deliveries != nil {
-		if err := link.Do(s.fetching, func() error { return s.channel.Cancel(s.tag, false) }); err != nil {
-			return err
-		}
-		for d := range s.deliveries {
-			s.receive(&d)
-		}
-		s.deliveries = nil
+	err := s.stopConsumer(s.fetching)
+	if err != nil {
+		return err
 	}
-	return link.Do(s.fetching, func() error { return s.startConsumer(flow) })
+	s.flow = flow
+	s.deliveries, err = link.Await(s.fetching, func() (<-chan amqp091.Delivery, error) { return s.startConsumer(flow) })
+	return err
 }
 
 // consume returns when the subscription is stopping or the consumer has gone.
@@ -113,8 +131,8 @@ func (s *session) consume() error {
 			s.receive(&d)
 		case <-changed:
 			flow, changed = s.shared.Flow()
-		case err := <-s.closed:
-			return cmp.Or(err, amqp091.ErrClosed)
+		case <-s.alive.Done():
+			return context.Cause(s.alive)
 		case <-s.fetching.Done():
 		}
 	}
@@ -126,10 +144,14 @@ func (s *session) returning() bool { return s.stopping() || s.channel.IsClosed()
 // retire keeps the channel open for the acks of running handlers. Closing it then returns
 // whatever is left unsettled, with no nack that could spin.
 func (s *session) retire() {
-	if !s.queue.config.AutoDelete { // its last consumer takes it along, retries and all
-		_ = s.channel.Cancel(s.tag, true)
+	// An auto-delete queue would go with its last consumer, while retries are still being stored.
+	if !s.queue.config.AutoDelete {
+		ctx, cancel := context.WithTimeout(s.alive, farewell)
+		defer cancel()
+		_ = s.stopConsumer(ctx)
 	}
 	_ = s.awaitInFlight()
+	s.clearMarked()
 	s.acks.flush()
 	ctx, cancel := context.WithTimeout(context.Background(), farewell)
 	defer cancel()

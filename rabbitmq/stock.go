@@ -114,12 +114,15 @@ func (m stockMarshaler) Unmarshal(d amqp091.Delivery) (*message.Message, error) 
 	return msg, nil
 }
 
-// stockReturning reports that the stock subscriber has nacked msg, which it does as it closes.
-func stockReturning(ctx context.Context, msg *message.Message) bool {
-	select {
-	case <-msg.Acked():
-		return false
-	default:
-		return errors.Is(ctx.Err(), context.Canceled)
+// stockReturning reports whether the stock subscriber has nacked msg, which it does as it closes.
+func stockReturning(msg *message.Message) func() bool {
+	ctx, acked := msg.Context(), msg.Acked()
+	return func() bool {
+		select {
+		case <-acked:
+			return false
+		default:
+			return errors.Is(ctx.Err(), context.Canceled)
+		}
 	}
 }

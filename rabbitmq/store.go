@@ -21,6 +21,7 @@ type parcel struct {
 	declare func(ctx context.Context, since time.Time) (declarations, error)
 	// mayBeUnroutable says that the bindings are not ours, so declaring again cannot mend them.
 	mayBeUnroutable bool
+	ageFirst        bool
 }
 
 func (c *Client) toQueue(queue topology.Queue, p amqp091.Publishing) parcel {
@@ -78,6 +79,9 @@ func (c *Client) storeOnce(ctx context.Context, since time.Time, parcels []parce
 	for i, p := range parcels {
 		if p.declare != nil {
 			declared[i], errs[i] = p.declare(ctx, since)
+		}
+		if errs[i] == nil && p.ageFirst {
+			errs[i] = declared[i].safe(ctx)
 		}
 		if errs[i] == nil {
 			messages = append(messages, p.Message)

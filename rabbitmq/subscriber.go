@@ -49,8 +49,10 @@ type Subscriber struct {
 	closing  context.Context
 	close    context.CancelFunc
 
-	mu      sync.Mutex // orders Subscribe against Close
-	running sync.WaitGroup
+	mu        sync.Mutex // orders Subscribe against Close
+	running   sync.WaitGroup
+	ephemeral []*workQueue
+	closed    sync.Once
 }
 
 // NewSubscriber returns a subscriber on the client's broker, whatever config.AMQP.Connection
@@ -103,6 +105,9 @@ func (s *Subscriber) Subscribe(ctx context.Context, topic string) (<-chan *messa
 	s.mu.Lock()
 	if err = s.closing.Err(); err == nil {
 		s.running.Add(1)
+		if sub.queue.ephemeral() {
+			s.ephemeral = append(s.ephemeral, sub.queue)
+		}
 	}
 	s.mu.Unlock()
 	if err != nil {
@@ -146,14 +151,21 @@ func (s *Subscriber) SubscribeInitialize(topic string) error {
 // more. Unstarted deliveries return to their queue, as do any that fail meanwhile, with no
 // retry spent. It may be called more than once.
 func (s *Subscriber) Close() error {
-	s.mu.Lock()
-	s.close()
-	s.mu.Unlock()
-	s.running.Wait()
-	s.link.Close()
+	s.closed.Do(func() {
+		s.mu.Lock()
+		s.close()
+		s.mu.Unlock()
+		s.running.Wait()
+		s.link.Close() // an exclusive queue goes only now
 
-	s.client.mu.Lock()
-	defer s.client.mu.Unlock()
-	delete(s.client.subscribers, s)
+		ctx, cancel := context.WithTimeout(s.client.life, farewell)
+		defer cancel()
+		for _, queue := range s.ephemeral {
+			queue.removeExpiringTiers(ctx)
+		}
+		s.client.mu.Lock()
+		defer s.client.mu.Unlock()
+		delete(s.client.subscribers, s)
+	})
 	return nil
 }

@@ -133,10 +133,10 @@ func (s *subscription) run(current *session) {
 		if err == nil {
 			opened := time.Now()
 			err = current.consume()
-			s.sessions.Go(current.retire)
 			if current.delivered || time.Since(opened) > time.Second {
 				pause = minReopenPause
 			}
+			s.sessions.Go(current.retire)
 			current = nil
 		}
 		if s.stopping() {
@@ -168,10 +168,6 @@ func (s *subscription) finish() {
 	for _, sibling := range siblings {
 		<-sibling.drained
 	}
-
-	ctx, cancel := context.WithTimeout(c.life, farewell)
-	defer cancel()
-	s.queue.removeExpiringTiers(ctx)
 	s.release()
 	close(s.out)
 }

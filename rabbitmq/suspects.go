@@ -1,13 +1,16 @@
 package rabbitmq
 
 import (
+	"context"
 	"errors"
 	"fmt"
+	"sync"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -36,15 +39,42 @@ func (j *job) setAsideIfSuspect(d *amqp091.Delivery) bool {
 		return false
 	}
 	j.record.Suspicions = max(j.record.Suspicions, min(suspicions, suspicionsToTry))
-	j.toSuspects = j.record.Suspicions >= suspicionsToTry
-	j.aside(func(d *delivery.Delivery) error {
-		if !j.toSuspects {
-			return d.PutOff(errUnsettled)
+	j.toSuspects, j.unhurried = j.record.Suspicions >= suspicionsToTry, true
+	s := j.session
+	s.inFlight.Go(func() {
+		// No trial starts between this copy and its ack, where a crash would leave both.
+		if !s.client.solitude.join(s.fetching) {
+			return
 		}
-		defer j.session.wakeTrial()
-		return d.Delay(delivery.PutOff, errUnsettled, delivery.Wait{}, j.record)
+		defer s.client.solitude.part()
+		defer s.acks.flush()
+		j.settleUnseen(func(d *delivery.Delivery) error {
+			if !j.toSuspects {
+				return d.PutOff(errUnsettled)
+			}
+			defer s.wakeTrial()
+			return d.Delay(delivery.PutOff, errUnsettled, delivery.Wait{}, j.record)
+		})
 	})
 	return true
+}
+
+// clearMarked copies the marked jobs as they are, so that a clean stop adds no suspicion.
+// Those it cannot copy in time go back to their queue like the rest.
+func (s *session) clearMarked() {
+	ctx, cancel := context.WithTimeout(context.Background(), safeAge+farewell)
+	defer cancel()
+	var copying sync.WaitGroup
+	for key := range s.marked.Range {
+		j := key.(*job)
+		copying.Go(func() {
+			hand := inHand{arrival: j.arrival, queue: j.queue, unhurried: true}
+			if !s.channel.IsClosed() && hand.Delay(ctx, delivery.Wait{Delay: span.ShortHold, Listed: true}, j.record) == nil {
+				j.ack()
+			}
+		})
+	}
+	copying.Wait()
 }
 
 // hasRoom keeps a healthy message with huge headers from being parked for a redelivery.
@@ -64,7 +94,7 @@ func (s *subscription) trySuspects() {
 	for {
 		flow, changed := s.shared.Flow()
 		wait := suspectsPoll
-		if flow == delivery.FlowFull {
+		if flow != delivery.FlowNone {
 			if err := s.emptySuspects(); err != nil && !s.stopping() {
 				s.logger.Debug("cannot read the suspects queue", "error", err)
 				wait = time.Second
@@ -98,7 +128,7 @@ func (s *subscription) emptySuspects() error {
 		return nil // the next suspect has it declared again
 	}
 	for more := waiting.Messages > 0; more && err == nil; {
-		if flow, _ := s.shared.Flow(); flow != delivery.FlowFull {
+		if flow, _ := s.shared.Flow(); flow == delivery.FlowNone {
 			break
 		}
 		more, err = trial.tryOne(name)
@@ -133,7 +163,7 @@ func (s *session) tryOne(suspects string) (found bool, err error) {
 	j := s.newJob(d)
 	crashes, _ := wire.Redeliveries(d)
 	if j.record.Suspicions += crashes; j.record.Suspicions >= suspicionsToTry+crashesToPark {
-		j.aside(func(d *delivery.Delivery) error { return d.Park(errCrashes) })
+		j.park(errCrashes)
 	} else {
 		j.hand()
 	}

@@ -132,8 +132,8 @@ func (q *workQueue) removeExpiringTiers(ctx context.Context) {
 	}
 	_ = link.Do(ctx, func() error {
 		self := topology.Plan{Queues: []topology.Queue{{Name: q.name}}}
-		if !q.config.Exclusive && !errors.Is(topology.Exists(conn, self), topology.ErrMissing) {
-			return nil // another instance still reads it
+		if !errors.Is(topology.Exists(conn, self), topology.ErrMissing) {
+			return nil // someone still reads it
 		}
 		return link.OnChannel(conn, func(ch *amqp091.Channel) error {
 			for name := range tiers {

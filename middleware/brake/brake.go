@@ -7,6 +7,7 @@ package brake
 
 import (
 	"errors"
+	"slices"
 	"sync"
 	"time"
 
@@ -38,15 +39,16 @@ type Brake struct {
 	config    Config
 	onOutcome func(delivery.Outcome)
 
-	mu           sync.Mutex
-	state        state
-	epoch        int // changes with the state, so that a stale timer or probe can tell
-	subscription *delivery.Subscription
-	failing      map[string]bool
-	lastProbe    string
-	wait         time.Duration
-	unreported   []delivery.Outcome
-	reporting    bool // one reporter at a time keeps them in order
+	mu             sync.Mutex
+	state          state
+	epoch          int                      // changes with the state, so that a stale timer or probe can tell
+	steered        []*delivery.Subscription // several if routers share a handler's name
+	handler, queue string
+	failing        map[string]bool
+	lastProbe      string
+	wait           time.Duration
+	unreported     []delivery.Outcome
+	reporting      bool // one reporter at a time keeps them in order
 }
 
 // New returns an open brake for one handler, or what is wrong with config.
@@ -92,8 +94,9 @@ func (b *Brake) Middleware(next message.HandlerFunc) message.HandlerFunc {
 func (b *Brake) admit(d *delivery.Delivery, msg *message.Message) (epoch int, admitted bool) {
 	for {
 		b.mu.Lock()
-		if b.subscription != d.Subscription {
-			b.subscription = d.Subscription
+		b.handler, b.queue = d.Subscription.Handler(), d.Subscription.Queue
+		if d.Owned() && !slices.Contains(b.steered, d.Subscription) {
+			b.steered = append(b.steered, d.Subscription)
 			d.Subscription.SetFlow(flows[b.state])
 		}
 		if admitted = b.state == open || b.state == seeking; b.state == seeking {
@@ -170,12 +173,9 @@ func (b *Brake) trip(wait time.Duration, cause error) {
 
 func (b *Brake) set(next state, cause error) {
 	if wasOpen := b.state == open; wasOpen != (next == open) {
-		outcome := delivery.Outcome{Kind: delivery.Resumed, Err: cause, Started: time.Now()}
+		outcome := delivery.Outcome{Kind: delivery.Resumed, Handler: b.handler, Queue: b.queue, Err: cause, Started: time.Now()}
 		if wasOpen {
 			outcome.Kind = delivery.Paused
-		}
-		if b.subscription != nil {
-			outcome.Handler, outcome.Queue = b.subscription.Handler(), b.subscription.Queue
 		}
 		b.unreported = append(b.unreported, outcome)
 		b.lastProbe = ""
@@ -183,8 +183,8 @@ func (b *Brake) set(next state, cause error) {
 	}
 	b.state = next
 	b.epoch++
-	if b.subscription != nil {
-		b.subscription.SetFlow(flows[next])
+	for _, subscription := range b.steered {
+		subscription.SetFlow(flows[next])
 	}
 }
 

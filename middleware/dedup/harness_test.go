@@ -45,13 +45,13 @@ func (w worker) deliver(msg *message.Message) (outcome delivery.Outcome) {
 	}
 	d := delivery.New(context.Background(), source)
 	msg = msg.Copy()
-	msg.SetContext(d.Context(context.Background()))
+	d.Offer(context.Background(), msg)
 	if outputs, err := w.chain(msg); err != nil || w.publishWith(outputs) != nil {
 		msg.Nack()
 	} else {
 		msg.Ack()
 	}
-	d.Settle(d.Await(context.Background(), msg))
+	d.Settle(d.Await(context.Background()))
 	return outcome
 }
 

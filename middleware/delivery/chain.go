@@ -21,7 +21,7 @@ func Wrap(h HandlerFunc) message.HandlerFunc {
 		d := Of(msg)
 		if d == nil {
 			d = withoutBroker(ctx)
-			ctx = d.Context(ctx)
+			ctx = d.context(ctx)
 		}
 		if !d.enter(msg) {
 			return h(d, msg)
@@ -29,6 +29,9 @@ func Wrap(h HandlerFunc) message.HandlerFunc {
 		d.abandon()
 		if d.ackedGone {
 			ctx = context.WithoutCancel(ctx) // the ack has cancelled it
+			if d.owned {
+				d.outliveSubscription()
+			}
 		}
 
 		// The handler gets a stand-in, so that its own Ack or Nack cannot hide the router's.
@@ -46,19 +49,46 @@ func Wrap(h HandlerFunc) message.HandlerFunc {
 				output.SetContext(context.WithoutCancel(output.Context()))
 			}
 		}
+		if d.ackedEarly && len(outputs) > 0 && d.Broker != nil {
+			d.takeBackAck(msg)
+		}
 		return outputs, err
 	}
+}
+
+// takeBackAck undoes the ack of a middleware such as InstantAck in front of ours. It would
+// turn the router's Nack, which is the only sign that the outputs were not published, into a no-op.
+func (d *Delivery) takeBackAck(msg *message.Message) {
+	if !d.owned { // the subscriber ends the context once it has seen the ack
+		select {
+		case <-msg.Context().Done():
+		case <-time.After(minStorePause):
+			return
+		}
+	}
+	ctx, metadata := msg.Context(), msg.Metadata
+	*msg = *message.NewMessageWithContext(ctx, msg.UUID, msg.Payload)
+	msg.Metadata = metadata
+	d.last = verdictOf(msg)
+}
+
+// outliveSubscription serves a message that the transport has acked and forgotten, because
+// a middleware in front of ours acked it and then held it past the grace.
+func (d *Delivery) outliveSubscription() {
+	d.Subscription.Log().Error("a message was acked before the middleware saw it, and a crash now would lose it; add InstantAck after Millpond's middleware, or remove it")
+	life, end := context.WithCancel(context.WithoutCancel(d.life))
+	context.AfterFunc(d.life, func() { time.AfterFunc(time.Minute, end) })
+	d.life = life
 }
 
 // withoutBroker serves a message from any other Pub/Sub. Its consumer group is unknown,
 // so each handler stands for a queue of its own.
 func withoutBroker(ctx context.Context) *Delivery {
 	topic := message.SubscribeTopicFromCtx(ctx)
-	queue := topic + "/" + message.HandlerNameFromCtx(ctx)
-	return &Delivery{
-		Source: Source{Subscription: &Subscription{Topic: topic, Queue: queue}, Record: Record{Queue: queue}},
-		life:   context.WithoutCancel(ctx),
-	}
+	handler := message.HandlerNameFromCtx(ctx)
+	sub := &Subscription{Topic: topic, Queue: topic + "/" + handler}
+	sub.handler.Store(&handler)
+	return &Delivery{Source: Source{Subscription: sub, Record: Record{Queue: sub.Queue}}, life: context.WithoutCancel(ctx)}
 }
 
 // enter reports whether this is the outermost Wrap.
@@ -68,12 +98,11 @@ func (d *Delivery) enter(msg *message.Message) bool {
 	if d.phase == running {
 		return false
 	}
-	if d.Subscription.handler.Load() == nil {
-		d.Subscription.handler.Store(new(message.HandlerNameFromCtx(msg.Context())))
-	}
 	if d.ackedEarly = isClosed(msg.Acked()); d.ackedEarly {
 		d.Subscription.ackHabit.Store(acksEarly)
 		d.ackedGone = !d.owned || d.phase == settled
+	} else if d.Subscription.ackHabit.Load() == habitUnknown {
+		d.Subscription.ackHabit.CompareAndSwap(habitUnknown, acksLast)
 	}
 	d.managed, d.started = true, time.Now()
 	d.outcome, d.causes = Outcome{}, causes{}
@@ -93,11 +122,11 @@ func (d *Delivery) leave(msg *message.Message) {
 	d.took = cmp.Or(d.took, time.Since(d.started))
 	switch {
 	case d.owned && !d.ackedGone, d.watched: // the transport settles, or the watcher
-	case len(d.steps) == 0 || d.ackedGone || d.Subscription.Handler() == "":
+	case len(d.steps) == 0 || isClosed(msg.Acked()) || d.Subscription.Handler() == "":
 		d.finish(d.chainErr) // no router's verdict is to come, or nothing waits for it
 	default:
 		d.watched = true
-		defer func() { go d.watch(msg) }()
+		defer func() { go d.watch(verdictOf(msg)) }()
 	}
 	d.mu.Lock()
 	defer d.mu.Unlock()

@@ -30,6 +30,9 @@ type Delivery struct {
 
 	life  context.Context // bounds our own steps; unlike the message's, no middleware cancels it
 	owned bool            // the transport calls Await and Settle
+	// The verdict on the message as handed out, and as the router gives it. They differ
+	// once an early ack has been taken back.
+	first, last verdict
 
 	mu      sync.Mutex
 	phase   phase
@@ -67,14 +70,20 @@ func New(life context.Context, source Source) *Delivery {
 	return &Delivery{Source: source, life: life, owned: true}
 }
 
+// Offer readies msg to be handed out with ctx. Call [Delivery.Await] once it has been.
+func (d *Delivery) Offer(ctx context.Context, msg *message.Message) {
+	msg.SetContext(d.context(ctx))
+	d.first = verdictOf(msg)
+	d.last = d.first
+}
+
 // Attach gives msg a delivery on behalf of a subscriber that settles by itself.
 func Attach(life context.Context, msg *message.Message, source Source) {
 	d := &Delivery{Source: source, life: life}
-	msg.SetContext(d.Context(msg.Context()))
+	msg.SetContext(d.context(msg.Context()))
 }
 
-// Context returns a child of parent that carries d.
-func (d *Delivery) Context(parent context.Context) context.Context {
+func (d *Delivery) context(parent context.Context) context.Context {
 	return context.WithValue(parent, contextKey{}, d)
 }
 
@@ -89,13 +98,7 @@ func From(ctx context.Context) *Delivery {
 func Of(msg *message.Message) *Delivery {
 	ctx := msg.Context()
 	d := From(ctx)
-	if d == nil {
-		return nil
-	}
-	if topic := message.SubscribeTopicFromCtx(ctx); topic != "" && topic != d.Subscription.Topic {
-		return nil
-	}
-	if handler := d.Subscription.Handler(); handler != "" && handler != message.HandlerNameFromCtx(ctx) {
+	if d == nil || !d.Subscription.belongsTo(message.HandlerNameFromCtx(ctx)) {
 		return nil
 	}
 	return d
@@ -126,7 +129,7 @@ func (d *Delivery) Resolved() bool { return d.outcome.Kind != "" }
 // Returning reports that the message goes back to its queue by itself. A failure then
 // spends no retry and makes no copy.
 func (d *Delivery) Returning() bool {
-	return d.requeued || (!d.ackedGone && d.Broker != nil && d.Broker.Returning())
+	return d.requeued || (!d.ackedGone && d.Broker != nil && (d.life.Err() != nil || d.Broker.Returning()))
 }
 
 // setPhase needs d.mu.

@@ -31,6 +31,7 @@ const (
 	maxHistoryText = 200
 	maxReasonText  = 6000 // room for a panic's stack
 	maxNameText    = 255
+	bounceWindow   = 2 * time.Second
 	timeLayout     = "2006-01-02T15:04:05.000Z07:00"
 )
 
@@ -56,7 +57,13 @@ type Record struct {
 	Handler, Topic, Subscriber string
 	// Replayed is when this copy was sent back from the dead letters.
 	Replayed time.Time
+
+	bounced bool
 }
+
+// Bounced reports that this queue gave the message up only moments ago. A poison action
+// that routes back to its own queue would otherwise spin.
+func (r Record) Bounced() bool { return r.bounced }
 
 // Failure is one failed call of a handler.
 type Failure struct {
@@ -152,12 +159,14 @@ func ReadRecord(header func(key string) string) Record {
 // ResumeRecord returns the record that a delivery from queue goes on with. A message
 // from another queue, or one that was parked and moved back, starts afresh.
 func ResumeRecord(queue string, header func(key string) string) Record {
-	if header(headerQueue) == queue {
-		if r := ReadRecord(header); r.Parked.IsZero() {
-			return r
-		}
+	if header(headerQueue) != queue {
+		return Record{Queue: queue}
 	}
-	return Record{Queue: queue}
+	r := ReadRecord(header)
+	if !r.Parked.IsZero() {
+		return Record{Queue: queue, bounced: time.Since(r.Parked).Abs() < bounceWindow}
+	}
+	return r
 }
 
 // IsBookkeeping reports whether a header is one that Millpond writes on a copy and

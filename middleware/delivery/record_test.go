@@ -15,8 +15,8 @@ import (
 
 // Messages with these headers are waiting in users' brokers.
 func TestTheStoredFormOfARecord(t *testing.T) {
-	at := time.Date(2027, 1, 2, 3, 4, 5, 6e6, time.UTC)
-	const stamp = "2027-01-02T03:04:05.006Z"
+	at := time.Date(2026, 1, 2, 3, 4, 5, 6e6, time.UTC)
+	const stamp = "2026-01-02T03:04:05.006Z"
 	waiting := delivery.Record{
 		Queue: "orders", Retries: 2, FirstFailed: at, LastFailed: at, Due: at, Replayed: at, PutOffs: 3, Suspicions: 1,
 		History: []delivery.Failure{{At: at, Error: "boom"}}, Reason: "boom",

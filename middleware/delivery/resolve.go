@@ -15,7 +15,6 @@ const (
 	shortHolds    = 5
 	minStorePause = 100 * time.Millisecond
 	maxStorePause = 5 * time.Second
-	keepTimeout   = 30 * time.Second
 )
 
 // Resolve decides that the message is done with and needs no copy.
@@ -33,7 +32,7 @@ func (d *Delivery) Delay(kind Kind, cause error, wait Wait, record Record) error
 		time.Sleep(minStorePause) // a nack follows, and may bring it straight back
 		return errors.Join(cause, ErrNoBroker)
 	}
-	record.Replayed = time.Time{}
+	record.Replayed, record.bounced = time.Time{}, false
 	for pause := minStorePause; !d.Returning(); pause = min(2*pause, maxStorePause) {
 		record.Due = time.Now().Add(wait.Delay)
 		outcome := Outcome{Kind: kind, Err: cause, Delay: wait.Delay}
@@ -86,9 +85,7 @@ func (d *Delivery) GiveUp(cause error, keep func(context.Context, Record) (Kind,
 		record = record.Failed(cause)
 	}
 	record = d.parked(record, cause)
-	ctx, cancel := context.WithTimeout(d.life, keepTimeout)
-	defer cancel()
-	kind, err := keep(ctx, record)
+	kind, err := keep(d.life, record)
 	if err == nil {
 		d.outcome = Outcome{Kind: kind, Err: cause}
 		return nil

@@ -14,44 +14,46 @@ import (
 // learns which it is.
 const (
 	habitUnknown int32 = iota
-	acksAlone
+	acksLast
 	acksEarly
 )
 
-var entryGrace = [...]time.Duration{habitUnknown: 100 * time.Millisecond, acksAlone: 0, acksEarly: time.Second}
+var entryGrace = [...]time.Duration{habitUnknown: 500 * time.Millisecond, acksLast: 0, acksEarly: 30 * time.Second}
 
-// Await blocks until msg is acked or nacked and the middlewares have returned, or until
-// ctx ends with the message in no middleware's hands. Pass its verdict to [Delivery.Settle].
-func (d *Delivery) Await(ctx context.Context, msg *message.Message) error {
+// These two keep Settle's hands off a delivery that a chain may yet enter.
+var (
+	errAckedUnseen = errors.New("acked before any middleware ran")
+	errLeftUnseen  = errors.New("left before any middleware ran")
+)
+
+// verdict is a message's Acked and Nacked channels.
+type verdict struct{ acked, nacked <-chan struct{} }
+
+func verdictOf(msg *message.Message) verdict { return verdict{msg.Acked(), msg.Nacked()} }
+
+func (v verdict) wait() error {
 	select {
-	case <-msg.Acked():
-	case <-msg.Nacked():
-	case <-ctx.Done():
-		if !d.Managed() {
-			return ErrInterrupted
-		}
+	case <-v.acked:
+		return nil
+	case <-v.nacked:
+		return ErrNacked
 	}
-	verdict := awaitVerdict(msg)
+}
 
+// Await blocks until the message is acked or nacked and the middlewares have returned, or
+// until ctx ends with the message in no middleware's hands. Pass its result to [Delivery.Settle].
+func (d *Delivery) Await(ctx context.Context) error {
+	select {
+	case <-d.first.acked:
+	case <-d.first.nacked:
+	case <-ctx.Done():
+	}
+	if err := d.awaitChain(ctx); err != nil {
+		return err
+	}
+	verdict := d.last.wait()
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	habit := &d.Subscription.ackHabit
-	if grace := entryGrace[habit.Load()]; d.phase == unseen && verdict == nil && grace > 0 {
-		d.awaitStep(time.After(grace))
-		if d.phase == unseen {
-			habit.CompareAndSwap(habitUnknown, acksAlone)
-		}
-	}
-	for d.phase == running {
-		d.awaitStep(nil)
-	}
-	if d.phase == unseen {
-		d.setPhase(settled)
-		if verdict == nil {
-			return errUnseen
-		}
-		return verdict
-	}
 	// The chain's error is the better verdict, unless an outer middleware has dealt with it.
 	if verdict != nil || d.ackedEarly || errors.Is(d.chainErr, ErrInterrupted) {
 		return cmp.Or(d.chainErr, verdict)
@@ -59,27 +61,44 @@ func (d *Delivery) Await(ctx context.Context, msg *message.Message) error {
 	return nil
 }
 
-// errUnseen keeps Settle's hands off a delivery that a chain may yet enter.
-var errUnseen = errors.New("acked before any middleware ran")
+// awaitChain returns nil once a chain has run, and otherwise the verdict on a message that none saw.
+func (d *Delivery) awaitChain(ctx context.Context) error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	habit := &d.Subscription.ackHabit
+	if grace := entryGrace[habit.Load()]; d.phase == unseen && grace > 0 && isClosed(d.first.acked) {
+		ctx, cancel := context.WithTimeout(ctx, grace)
+		defer cancel()
+		d.awaitStep(ctx.Done())
+		if d.phase == unseen && errors.Is(ctx.Err(), context.Canceled) {
+			return errLeftUnseen
+		}
+	}
+	for d.phase == running {
+		d.awaitStep(nil)
+	}
+	switch {
+	case d.phase == ended:
+		return nil
+	case isClosed(d.first.acked):
+		habit.CompareAndSwap(habitUnknown, acksLast)
+		d.setPhase(settled)
+		return errAckedUnseen
+	case isClosed(d.first.nacked):
+		return ErrNacked
+	}
+	return errLeftUnseen
+}
 
 // awaitStep needs d.mu, and releases it while it waits.
-func (d *Delivery) awaitStep(timeout <-chan time.Time) {
+func (d *Delivery) awaitStep(giveUp <-chan struct{}) {
 	stepped := make(chan struct{})
 	d.stepped = stepped
 	d.mu.Unlock()
 	defer d.mu.Lock()
 	select {
 	case <-stepped:
-	case <-timeout:
-	}
-}
-
-func awaitVerdict(msg *message.Message) error {
-	select {
-	case <-msg.Acked():
-		return nil
-	case <-msg.Nacked():
-		return ErrNacked
+	case <-giveUp:
 	}
 }
 
@@ -87,18 +106,18 @@ func awaitVerdict(msg *message.Message) error {
 // the original may be acked. If not, it must stay unsettled until its channel closes.
 func (d *Delivery) Settle(verdict error) (ack bool) {
 	switch {
-	case errors.Is(verdict, errUnseen):
+	case errors.Is(verdict, errAckedUnseen):
 		return true
-	case verdict == ErrInterrupted && !d.Managed(): //nolint:errorlint // Await's own value
+	case errors.Is(verdict, errLeftUnseen):
 		return false
 	}
 	return d.finish(verdict)
 }
 
 // watch finishes a delivery whose subscriber settles by itself.
-func (d *Delivery) watch(msg *message.Message) {
-	verdict := awaitVerdict(msg)
-	if d.requeued = verdict != nil; d.requeued && d.OnLateNack != nil {
+func (d *Delivery) watch(v verdict) {
+	verdict := v.wait()
+	if d.requeued = verdict != nil && !d.ackedGone; d.requeued && d.OnLateNack != nil {
 		d.OnLateNack()
 	}
 	d.finish(verdict)

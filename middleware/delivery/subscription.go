@@ -66,6 +66,14 @@ func (s *Subscription) ExpectTiers(delays []time.Duration) {
 	}
 }
 
+// belongsTo takes the first handler that asks for the subscription's own.
+func (s *Subscription) belongsTo(handler string) bool {
+	if s.handler.Load() == nil {
+		s.handler.CompareAndSwap(nil, new(handler))
+	}
+	return s.Handler() == handler
+}
+
 // Handler returns the handler's name, which is unknown until its first delivery.
 func (s *Subscription) Handler() string {
 	if name := s.handler.Load(); name != nil {

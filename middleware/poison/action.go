@@ -37,8 +37,8 @@ var (
 	Requeue = Action{verb: requeue}
 )
 
-// RejectTo is [Reject] for a queue whose dead-letter exchange the config does not show,
-// as when a broker policy sets it.
+// RejectTo is [Reject] for a queue whose dead-letter exchange the pond's config does not
+// show, as when a broker policy or a subscriber's own config sets it.
 func RejectTo(exchange string) Action { return Action{verb: reject, target: exchange} }
 
 // Republish sends the message to a topic on Config.Publisher, with Watermill's poison keys.

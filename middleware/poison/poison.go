@@ -8,6 +8,7 @@ import (
 	"context"
 	"errors"
 	"strings"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
@@ -15,6 +16,10 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
+
+const storeTimeout = 30 * time.Second
+
+var errBounced = errors.New("it came straight back from being given up; check where the poison action sends it")
 
 // Config says what to do with a message that is given up. Its zero value parks it.
 type Config struct {
@@ -50,10 +55,13 @@ func New(config Config) (message.HandlerMiddleware, error) {
 			if reason := d.Record.Reason; reason != "" { // given up before, but not yet stored
 				return nil, config.act(d, errors.New(reason))
 			}
+			if d.Record.Bounced() {
+				return nil, d.PutOff(errBounced)
+			}
 			outputs, err := d.Call(next, msg)
 			return d.Then(outputs, err, func(err error) error {
 				switch {
-				case err == nil || errors.Is(err, delivery.ErrNoBroker):
+				case err == nil || errors.Is(err, delivery.ErrNoBroker) || errors.Is(err, delivery.ErrInterrupted):
 					return err
 				case retry.IsSnooze(err) && !errors.Is(err, retry.ErrExhausted):
 					return d.PutOff(err) // no retry middleware took it, and it is no failure
@@ -86,6 +94,8 @@ func (c Config) act(d *delivery.Delivery, cause error) error {
 		})
 	case parkIn:
 		return d.GiveUp(cause, func(ctx context.Context, record delivery.Record) (delivery.Kind, error) {
+			ctx, cancel := context.WithTimeout(ctx, storeTimeout)
+			defer cancel()
 			return delivery.Parked, c.Action.store.Park(ctx, d, record)
 		})
 	}
