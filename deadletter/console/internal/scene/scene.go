@@ -1,0 +1,124 @@
+// Package scene fills a real broker with dead letters and serves a console on it, for tests.
+package scene
+
+import (
+	"log/slog"
+	"net/http"
+	"net/http/httptest"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/google/uuid"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/deadletter/console"
+	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/wire"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/topology"
+)
+
+// Scheme names the scene's queues.
+var Scheme topology.Scheme
+
+// Scene is a vhost and a client on it.
+type Scene struct {
+	URL     string
+	Client  *deadletter.Client
+	Channel *amqp091.Channel
+
+	t testing.TB
+}
+
+// New makes a vhost with the given work queues and their DLQs.
+func New(t testing.TB, queues ...string) *Scene {
+	t.Helper()
+	s := &Scene{URL: testenv.AMQPURL(t), t: t}
+	s.Channel = testenv.Channel(t, s.URL)
+	require.NoError(t, s.Channel.Confirm(false))
+	for _, queue := range queues {
+		s.Declare(topology.Queue{Name: queue})
+		s.Declare(Scheme.DLQ(queue))
+	}
+	var err error
+	s.Client, err = deadletter.Open(deadletter.Config{URL: s.URL, ManagementURL: testenv.ManagementURL(t)})
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, s.Client.Close()) })
+	return s
+}
+
+// Declare declares a durable queue.
+func (s *Scene) Declare(queue topology.Queue) {
+	s.t.Helper()
+	_, err := s.Channel.QueueDeclare(queue.Name, true, false, false, false, queue.Arguments)
+	require.NoError(s.t, err)
+}
+
+// Fill publishes n messages to a queue, and waits until all are confirmed.
+func (s *Scene) Fill(queue string, n int, each func(i int) amqp091.Publishing) {
+	s.t.Helper()
+	confirms := make([]*amqp091.DeferredConfirmation, n)
+	for i := range n {
+		var err error
+		confirms[i], err = s.Channel.PublishWithDeferredConfirm("", queue, false, false, each(i))
+		require.NoError(s.t, err)
+	}
+	for _, confirm := range confirms {
+		require.True(s.t, confirm.Wait())
+	}
+}
+
+// Letter is a parked message. An empty UUID is made up.
+type Letter struct {
+	UUID, Handler, Reason, Body string
+	Headers                     amqp091.Table
+	Age                         time.Duration
+}
+
+// Park puts n messages in a work queue's DLQ, as a pond would after two retries.
+func (s *Scene) Park(queue string, n int, each func(i int) Letter) {
+	s.t.Helper()
+	s.Fill(Scheme.DLQ(queue).Name, n, func(i int) amqp091.Publishing {
+		letter := each(i)
+		at := time.Now().Add(-letter.Age)
+		record := delivery.Record{
+			Queue: queue, Topic: queue, Handler: letter.Handler, Reason: letter.Reason,
+			Retries: 2, FirstFailed: at.Add(-11 * time.Second), LastFailed: at, Parked: at,
+		}
+		for _, before := range []time.Duration{11 * time.Second, 10 * time.Second, 0} {
+			record.History = append(record.History, delivery.Failure{At: at.Add(-before), Error: letter.Reason})
+		}
+		if letter.UUID == "" {
+			letter.UUID = uuid.NewString()
+		}
+		p := wire.Copy(amqp091.Delivery{RoutingKey: queue, Headers: letter.Headers, Body: []byte(letter.Body)}, record)
+		p.Headers[amqp.DefaultMessageUUIDHeaderKey] = letter.UUID
+		return p
+	})
+}
+
+// AwaitDepth waits until a queue has n ready messages.
+func (s *Scene) AwaitDepth(queue string, n int) {
+	s.t.Helper()
+	require.Eventually(s.t, func() bool { return testenv.Depth(s.t, s.URL, queue) == n }, rig.Patience, 5*rig.Tick, "%d in %s", n, queue)
+}
+
+// Serve mounts a console under a prefix, and returns its URL.
+func (s *Scene) Serve(config console.Config) string {
+	s.t.Helper()
+	config.Logger = slog.New(slog.DiscardHandler)
+	c, err := console.New(s.Client, config)
+	require.NoError(s.t, err)
+	mux := http.NewServeMux()
+	mux.Handle("/admin/pond/", http.StripPrefix("/admin/pond", c))
+	server := httptest.NewServer(mux)
+	s.t.Cleanup(func() {
+		server.Close()
+		require.NoError(s.t, c.Close())
+	})
+	return server.URL + "/admin/pond/"
+}

@@ -1,0 +1,98 @@
+package metrics_test
+
+import (
+	"log/slog"
+	"os"
+	"regexp"
+	"testing"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.yaml.in/yaml/v3"
+
+	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/metrics"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/retry"
+)
+
+func open(t *testing.T, config deadletter.Config) *deadletter.Client {
+	t.Helper()
+	client, err := deadletter.Open(config)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, client.Close()) })
+	return client
+}
+
+func TestDepthsFollowTheBroker(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour)}}})
+	r.Queue = "q"
+	r.Handle(1, func(msg *message.Message) error {
+		if string(msg.Payload) == "hopeless" {
+			return retry.Permanent(assert.AnError)
+		}
+		return assert.AnError
+	})
+	proxy := testenv.NewProxy(t, r.URL)
+	config := metrics.DepthConfig{MaxAge: time.Millisecond, Timeout: 500 * time.Millisecond, Logger: slog.New(slog.DiscardHandler)}
+	discovering := metrics.NewDepths(open(t, deadletter.Config{URL: r.URL, ManagementURL: testenv.ManagementURL(t)}), config)
+	config.Queues = []string{"q", "q"}
+	amqpOnly := metrics.NewDepths(open(t, deadletter.Config{URL: proxy.URL()}), config)
+
+	for round := 1; round <= 2; round++ {
+		r.Send("q", "later", "later", "hopeless")
+		r.Await(delivery.Parked, round)
+		want := map[string]float64{"depth_up q": 1, "waiting_messages 1h q": float64(2 * round), "parked_messages q": float64(round)}
+		awaitSeries(t, amqpOnly, want)
+		want["held_messages q"] = 0
+		awaitSeries(t, discovering, want)
+	}
+
+	proxy.Stall()
+	awaitSeries(t, amqpOnly, map[string]float64{"depth_up q": 0})
+	assert.Len(t, scrape(t, amqpOnly), 1, "no stale counts")
+	proxy.Restore()
+	awaitSeries(t, amqpOnly, map[string]float64{"depth_up q": 1, "parked_messages q": 2})
+}
+
+func TestAlertRulesNameRealSeries(t *testing.T) {
+	t.Parallel()
+	descs := make(chan *prometheus.Desc, 100)
+	outcomes := metrics.New(metrics.Config{})
+	outcomes.Describe(descs)
+	metrics.NewDepths(nil, metrics.DepthConfig{}).Describe(descs)
+	close(descs)
+	var described string
+	for desc := range descs {
+		described += desc.String()
+	}
+	outcomes.OnOutcome(millpond.Outcome{Kind: delivery.Handled, Handler: "h", Queue: "q"})
+	series := scrape(t, outcomes)
+
+	text, err := os.ReadFile("alerts.yml")
+	require.NoError(t, err)
+	var file struct {
+		Groups []struct {
+			Rules []struct{ Alert, Expr string }
+		}
+	}
+	require.NoError(t, yaml.Unmarshal(text, &file))
+	require.NotEmpty(t, file.Groups[0].Rules)
+	for _, rule := range file.Groups[0].Rules {
+		uses := regexp.MustCompile(`(millpond_\w+?)(?:_bucket)?\b(?:\{outcome="(\w+)"\})?`).FindAllStringSubmatch(rule.Expr, -1)
+		assert.NotEmpty(t, uses, rule.Alert)
+		for _, use := range uses {
+			assert.Contains(t, described, `"`+use[1]+`"`, rule.Alert)
+			if kind := use[2]; kind != "" {
+				assert.Contains(t, series, "outcomes_total h "+kind+" q", rule.Alert)
+			}
+		}
+	}
+}

@@ -1,0 +1,130 @@
+package tracing_test
+
+import (
+	"errors"
+	"slices"
+	"sync/atomic"
+	"testing"
+	"time"
+	"unicode/utf8"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+	"go.opentelemetry.io/otel/attribute"
+	"go.opentelemetry.io/otel/codes"
+	sdktrace "go.opentelemetry.io/otel/sdk/trace"
+	"go.opentelemetry.io/otel/sdk/trace/tracetest"
+	"go.opentelemetry.io/otel/trace"
+
+	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/retry"
+	"github.com/millpond-go/millpond/tracing"
+)
+
+func record() (*tracing.Tracer, trace.Tracer, *tracetest.SpanRecorder) {
+	recorder := tracetest.NewSpanRecorder()
+	provider := sdktrace.NewTracerProvider(sdktrace.WithSpanProcessor(recorder))
+	return tracing.New(tracing.Config{Provider: provider}), provider.Tracer("service"), recorder
+}
+
+// children returns the spans under parent, oldest first, and their names.
+func children(recorder *tracetest.SpanRecorder, parent trace.SpanContext) (spans []sdktrace.ReadOnlySpan, names []string) {
+	spans = slices.DeleteFunc(recorder.Ended(), func(span sdktrace.ReadOnlySpan) bool { return span.Parent().SpanID() != parent.SpanID() })
+	slices.SortFunc(spans, func(a, b sdktrace.ReadOnlySpan) int { return a.StartTime().Compare(b.StartTime()) })
+	for _, span := range spans {
+		names = append(names, span.Name())
+	}
+	return spans, names
+}
+
+func TestRetriesParkingAndReplayAreInTheProducersTrace(t *testing.T) {
+	t.Parallel()
+	tracer, own, recorder := record()
+	r := rig.New(t, millpond.Config{OnOutcome: tracer.OnOutcome, Default: millpond.Policy{
+		Retry: retry.Config{Backoff: retry.Steps(10 * time.Millisecond)},
+		Dedup: dedup.Config{Store: dedup.NewMemoryStore(100)},
+	}})
+	r.Router.AddMiddleware(tracer.Middleware)
+	pub, sub := tracer.Publisher(r.Publisher()), r.Subscriber(millpond.SubscriberConfig{})
+	var fixed atomic.Bool
+	r.Router.AddHandler("billing", "orders", sub, "invoices", pub, func(msg *message.Message) ([]*message.Message, error) {
+		if !fixed.Load() {
+			return nil, errors.New("card declined")
+		}
+		_, span := own.Start(msg.Context(), "charge")
+		span.End()
+		return []*message.Message{message.NewMessage("invoice", nil)}, nil
+	})
+	r.Router.AddConsumerHandler("mail", "invoices", sub, func(*message.Message) error { return nil })
+	r.Run()
+
+	ctx, checkout := own.Start(t.Context(), "checkout")
+	require.NoError(t, pub.Publish("orders", message.NewMessageWithContext(ctx, "order", nil)))
+	checkout.End()
+	r.Await(delivery.Parked, 1)
+	fixed.Store(true)
+	replayAll(t, r, "orders")
+	r.Await(delivery.Handled, 2)
+	require.Eventually(t, func() bool { return len(recorder.Ended()) == 11 }, rig.Patience, rig.Tick)
+
+	sent, names := children(recorder, checkout.SpanContext())
+	require.Equal(t, []string{"send orders"}, names)
+	story, names := children(recorder, sent[0].SpanContext())
+	require.Equal(t, []string{"process orders", "retried orders", "process orders", "parked orders", "replayed orders", "process orders"}, names)
+	assert.Equal(t, sdktrace.Status{Code: codes.Error, Description: "card declined"}, story[0].Status())
+	assert.Contains(t, story[1].Attributes(), attribute.Int64("millpond.delay_ms", 10))
+	assert.Contains(t, story[2].Attributes(), attribute.Int("millpond.retry", 1))
+	assert.Contains(t, story[3].Status().Description, "card declined")
+	assert.Contains(t, story[5].Attributes(), attribute.Bool("millpond.replayed", true))
+	assert.Equal(t, codes.Unset, story[5].Status().Code)
+
+	work, names := children(recorder, story[5].SpanContext())
+	require.Equal(t, []string{"charge", "send invoices"}, names)
+	_, names = children(recorder, work[1].SpanContext())
+	assert.Equal(t, []string{"process invoices"}, names)
+	for _, span := range recorder.Ended() {
+		assert.Equal(t, checkout.SpanContext().TraceID(), span.SpanContext().TraceID(), span.Name())
+	}
+}
+
+func TestAnAttemptsStatus(t *testing.T) {
+	t.Parallel()
+	tracer, _, recorder := record()
+	call := func(handler func() error) {
+		_, _ = tracer.Middleware(func(*message.Message) ([]*message.Message, error) { return nil, handler() })(message.NewMessage("", nil))
+	}
+	call(func() error { return retry.Snooze(time.Second) })
+	call(func() error { return errors.New("bad byte \xff") })
+	assert.Panics(t, func() { call(func() error { panic("boom") }) })
+
+	spans := recorder.Ended()
+	require.Len(t, spans, 3)
+	assert.Equal(t, codes.Unset, spans[0].Status().Code, "a snooze is no failure")
+	assert.True(t, utf8.ValidString(spans[1].Status().Description))
+	assert.Equal(t, sdktrace.Status{Code: codes.Error, Description: "panic"}, spans[2].Status())
+}
+
+func TestAFailedPublishFailsItsSpan(t *testing.T) {
+	t.Parallel()
+	tracer, _, recorder := record()
+	r := rig.New(t, millpond.Config{})
+	err := tracer.Publisher(r.Publisher()).Publish(r.Queue, message.NewMessage("lost", nil))
+	require.ErrorIs(t, err, delivery.ErrUnroutable)
+	require.Len(t, recorder.Ended(), 1)
+	assert.Equal(t, codes.Error, recorder.Ended()[0].Status().Code)
+}
+
+func replayAll(t *testing.T, r *rig.Rig, queue string) {
+	t.Helper()
+	client, err := deadletter.Open(deadletter.Config{URL: r.URL})
+	require.NoError(t, err)
+	defer client.Close()
+	r.AwaitDepth(queue+".dlq", 1)
+	_, err = client.Source(queue).Replay(t.Context(), deadletter.Filter{}, deadletter.ReplayOptions{})
+	require.NoError(t, err)
+}
