@@ -1,0 +1,128 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/span"
+)
+
+func (a *app) dlqCommand() *cobra.Command {
+	cmd := group(&cobra.Command{
+		Use:   "dlq",
+		Short: "List, replay, purge, export and import parked messages",
+		Long: `List, replay, purge, export and import parked messages.
+
+QUEUE is the work queue, such as orders, and not its DLQ. Messages of no known queue are
+under millpond. With --foreign, QUEUE is any queue that holds dead letters itself.`,
+		Example: `  millpond dlq summary orders
+  millpond dlq list orders --table millpond_dead_letters
+  millpond dlq list poison_queue --foreign`,
+	}, a.listCommand(), a.showCommand(), a.summaryCommand(), a.replayCommand(), a.purgeCommand(), a.exportCommand(), a.importCommand())
+	a.lookFlags(cmd)
+	return cmd
+}
+
+// selection is the dead letters that a command line names.
+type selection struct {
+	*deadletter.Source
+	filter  deadletter.Filter
+	queue   string
+	foreign bool
+}
+
+// onSource completes a command whose first argument is QUEUE.
+func (a *app) onSource(cmd *cobra.Command, s *selection, run func(ctx context.Context, args []string) error) *cobra.Command {
+	cmd.Flags().BoolVar(&s.foreign, "foreign", false, "QUEUE holds the dead letters itself, from your own dead-letter exchange or Watermill's PoisonQueue")
+	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		if len(args) > 0 {
+			return nil, cobra.ShellCompDirectiveDefault
+		}
+		return a.completeQueues(cmd, args, typed)
+	}
+	counted := cmd.Args
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if counted(cmd, args) != nil || len(args) == 0 {
+			return fmt.Errorf("the form is: %s", cmd.UseLine())
+		}
+		return nil
+	}
+	cmd.RunE = func(cmd *cobra.Command, args []string) error {
+		if err := s.check(cmd, args); err != nil {
+			return err
+		}
+		if s.foreign && a.usesTable() {
+			return usagef("--foreign names a queue and --table a table; use one of them")
+		}
+		client, err := a.open(cmd.Context())
+		if err != nil {
+			return err
+		}
+		if s.queue, s.Source = args[0], client.Source(args[0]); s.foreign {
+			s.Source = client.Foreign(s.queue)
+		}
+		return run(cmd.Context(), args[1:])
+	}
+	return cmd
+}
+
+// check refuses empty values. From an unset shell variable, one would select everything.
+func (s *selection) check(cmd *cobra.Command, args []string) error {
+	for _, name := range []string{"cause", "handler", "error", "work-queue", "to", "table", "url"} {
+		if flag := cmd.Flag(name); flag != nil && flag.Changed && flag.Value.String() == "" {
+			return usagef("--%s is empty", name)
+		}
+	}
+	for _, arg := range args {
+		if arg == "" {
+			return usagef("an argument is empty")
+		}
+	}
+	if cmd.Flags().Changed("limit") && s.filter.Limit < 1 {
+		return usagef("--limit is %d; use 1 or more", s.filter.Limit)
+	}
+	return nil
+}
+
+func (s *selection) filterFlags(cmd *cobra.Command) {
+	flags := cmd.Flags()
+	flags.StringVar(&s.filter.Cause, "cause", "", "only the cause with this `KEY`, from summary")
+	flags.StringVar(&s.filter.Handler, "handler", "", "only what the handler with this `NAME` gave up")
+	flags.StringVar(&s.filter.Error, "error", "", "only reasons that contain this `TEXT`, in any case")
+	flags.StringVar(&s.filter.Queue, "work-queue", "", "only the work queue with this `NAME`, where several share QUEUE")
+	flags.Var((*moment)(&s.filter.Since), "since", "only what was parked since: 2h (ago), 2006-01-02, '2006-01-02 15:04' or RFC 3339")
+	flags.Var((*moment)(&s.filter.Until), "until", "only what was parked before; as --since")
+	flags.IntVar(&s.filter.Limit, "limit", 0, "stop after `N` messages")
+}
+
+// narrowed reports whether anything but a limit selects.
+func (s *selection) narrowed() bool {
+	f := s.filter
+	return len(f.IDs) > 0 || f.Cause+f.Handler+f.Error+f.Queue != "" || !f.Since.IsZero() || !f.Until.IsZero()
+}
+
+// moment is a time as a flag. One with no zone is local, as in the tables.
+type moment time.Time
+
+func (m *moment) String() string { return "" }
+func (m *moment) Type() string   { return "TIME" }
+
+func (m *moment) Set(text string) error {
+	for _, layout := range []string{time.RFC3339, time.DateTime, time.DateOnly, "2006-01-02 15:04", "2006-01-02T15:04:05", "2006-01-02T15:04"} {
+		if t, err := time.ParseInLocation(layout, text, time.Local); err == nil && !t.IsZero() {
+			*m = moment(t)
+			return nil
+		}
+	}
+	ago, err := span.Parse(text)
+	if err != nil || ago < 0 {
+		return errors.New("write how long ago, such as 90m or 2d, or a time such as 2006-01-02 15:04")
+	}
+	*m = moment(time.Now().Add(-ago))
+	return nil
+}
