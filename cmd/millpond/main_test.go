@@ -1,0 +1,109 @@
+package main
+
+import (
+	"bytes"
+	"encoding/json"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond/internal/testenv"
+)
+
+const parked = `{"version":1,"headers":{"reason_poisoned":"order 1 \u001b[2J\u009b\u202egone","handler_poisoned":"bill\u0007ing","k\u001b":"\r"},"properties":{"message_id":"m1"},"body":"\u001b]0;x\u0007"}
+{"version":1,"headers":{"reason_poisoned":"timeout after 5s"},"properties":{"message_id":"m2"},"body":"{\"a\":1}"}
+{"version":1,"headers":{"reason_poisoned":"timeout after 7s"},"properties":{"message_id":"m3"},"body":""}
+`
+
+type shell struct {
+	t     *testing.T
+	flags []string
+	stdin string
+}
+
+// expect runs a command line, checks its exit code, and returns all that it printed.
+func (s shell) expect(code int, args ...string) string {
+	s.t.Helper()
+	var out bytes.Buffer
+	got := run(s.t.Context(), append(args, s.flags...), strings.NewReader(s.stdin), &out, &out)
+	require.Equal(s.t, code, got, "millpond %q:\n%s", args, &out)
+	return out.String()
+}
+
+func TestAnIncidentFromStatusToPurge(t *testing.T) {
+	t.Parallel()
+	url, queue := testenv.AMQPURL(t), testenv.Name(t)
+	sh := shell{t: t, flags: []string{"--url", url}, stdin: parked}
+	assert.Contains(t, sh.expect(exitNotFound, "status", queue), "missing")
+	sh.expect(exitNotFound, "dlq", "list", queue)
+	sh.expect(exitNotFound, "topology", "verify", queue, "--backoff", "5m")
+	sh.expect(0, "topology", "apply", queue, "--backoff", "5m")
+	sh.expect(0, "topology", "verify", queue, "--backoff", "5m")
+	_, err := testenv.Channel(t, url).QueueDeclare(queue, true, false, false, false, nil)
+	require.NoError(t, err)
+
+	assert.Equal(t, "3 messages imported.\n", sh.expect(0, "dlq", "import", queue))
+	assert.Regexp(t, `3 +1s:0 10s:0 5m:0`, sh.expect(0, "status", queue))
+	assert.Regexp(t, `\n2 .* timeout after #\n1 `, sh.expect(0, "dlq", "summary", queue))
+	for _, args := range [][]string{{"list", queue}, {"list", queue, "--json"}, {"summary", queue}, {"summary", queue, "--json"}, {"show", queue, "m1"}} {
+		out := sh.expect(0, append([]string{"dlq"}, args...)...)
+		assert.Contains(t, out, "gone")
+		assert.False(t, strings.ContainsAny(out, "\x1b\a\r\u009b\u202e"), "%q printed %q", args, out)
+	}
+	assert.Equal(t, `{"a":1}`, sh.expect(0, "dlq", "show", queue, "m2", "--body"))
+	sh.expect(exitNotFound, "dlq", "show", queue, "m4")
+
+	file := filepath.Join(t.TempDir(), "export.jsonl")
+	sh.expect(0, "dlq", "export", queue, "-o", file)
+	assert.Contains(t, sh.expect(exitFailed, "dlq", "export", queue, "-o", file), "exists")
+	assert.Equal(t, "3 messages would be imported.\n", sh.expect(0, "dlq", "import", queue, file, "--dry-run"))
+
+	sh.expect(exitUsage, "dlq", "purge", queue, "--yes")
+	sh.expect(exitUsage, "dlq", "purge", queue, "--all", "--yes", "--error", "")
+	assert.Contains(t, sh.expect(exitUsage, "dlq", "purge", queue, "--all"), "Delete 3 messages")
+	assert.Equal(t, "2 messages would be replayed.\n", sh.expect(0, "dlq", "replay", queue, "--error", "timeout", "--dry-run"))
+	assert.Equal(t, "2 messages replayed.\n", sh.expect(0, "dlq", "replay", queue, "--error", "timeout", "--yes"))
+	assert.Contains(t, sh.expect(exitNotFound, "dlq", "purge", queue, "m1", "m2", "--yes"), "1 message deleted.")
+	assert.Equal(t, "Nothing is parked.\n", sh.expect(0, "dlq", "list", queue))
+	assert.Equal(t, 2, testenv.Depth(t, url, queue))
+}
+
+func TestTheTableIsChosenByFlags(t *testing.T) {
+	t.Parallel()
+	sh := shell{t: t, flags: []string{"--postgres-url", testenv.PostgresURL(t), "--table", "absent"}}
+	assert.Contains(t, sh.expect(exitFailed, "dlq", "list", "orders"), `table "absent" does not exist`)
+}
+
+func TestExportCoversPrioritiesTheLadderAndExits(t *testing.T) {
+	out := shell{t: t}.expect(0, "topology", "export", "orders", "--vhost", "shop", "--backoff", "5m", "--priority", "9", "--exit", "events:placed")
+	assert.True(t, json.Valid([]byte(out)))
+	for _, name := range []string{`"shop"`, `"orders.retry.5m.p9"`, `"millpond.delay.10ms.p9"`, `"millpond.delay.to-queue.orders"`, `"millpond.delay.to-exchange.events.`} {
+		assert.Contains(t, out, name)
+	}
+}
+
+func TestBadUsageIsNamedAndNoPasswordIsShown(t *testing.T) {
+	t.Setenv("AMQP_URL", "amqp://user:hunter2/x@localhost")
+	t.Setenv("RABBITMQ_MANAGEMENT_URL", "")
+	sh := shell{t: t}
+	for line, want := range map[string]string{
+		"dlq lsit orders":                       "unknown command",
+		"dlq show orders":                       "show QUEUE ID",
+		"dlq list orders --since yesterday":     "how long ago",
+		"dlq replay orders --all --rate 0":      "--rate is 0",
+		"topology plan orders --backoff 5":      "not a delay",
+		"topology plan orders --dlq-name dead":  "{queue} once",
+		"topology export orders":                "malformed",
+		"ui":                                    "--management-url",
+		"amqp://user:hunter2@localhost":         "unknown command",
+		"dlq list q --postgres-url :hunter2@%z": "malformed",
+	} {
+		out := sh.expect(exitUsage, strings.Fields(line)...)
+		assert.Contains(t, out, want)
+		assert.NotContains(t, out, "hunter2")
+	}
+	assert.NotContains(t, sh.expect(exitFailed, "status", "orders")+sh.expect(0, "--help"), "hunter2")
+}
