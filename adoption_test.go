@@ -122,10 +122,11 @@ func testRollingDeploy(t *testing.T, config amqp.Config) {
 	defer running.Close()
 
 	// What waited in a tier at the rollback returns to the old code, which handles or poisons it.
+	// The stock middlewares also poison an order whose retry their own shutdown cuts short.
 	poisoned := map[string]bool{}
 	ch := testenv.Channel(t, url)
 	for n, deadline := 1, time.Now().Add(rig.Patience); n <= sent; {
-		if _, handled := book.handled.Load(n); handled || n%50 == 0 && poisoned[strconv.Itoa(n)] {
+		if _, handled := book.handled.Load(n); handled || n%5 == 0 && poisoned[strconv.Itoa(n)] {
 			n++
 			continue
 		}
