@@ -12,8 +12,13 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
-// lull is longer than any delay that a job asks for, so that duplicates get to do their harm.
-const lull = 1500 * time.Millisecond
+const (
+	// lull is as long as any delay that a job asks for, so that duplicates get to do their harm.
+	lull = 1500 * time.Millisecond
+	// brokerHold outlasts the three minutes for which a tier may hold a due message after
+	// finding its work queue down. Such a message is late, not lost.
+	brokerHold = 200 * time.Second
+)
 
 // audit waits until every job is accounted for, or nothing has happened for giveUp. It then
 // stops the workers and reports. The dead-letter queues are read at amqpURL.
@@ -38,7 +43,7 @@ func (r *run) audit(amqpURL string, giveUp time.Duration) Summary {
 
 	var last Summary
 	lastChange := time.Now()
-	for deadline := time.Now().Add(3 * patience); time.Now().Before(deadline); time.Sleep(10 * poll) {
+	for deadline := time.Now().Add(giveUp + 2*patience); time.Now().Before(deadline); time.Sleep(10 * poll) {
 		now := collect()
 		if now.Calls != last.Calls || len(now.Lost) != len(last.Lost) {
 			last, lastChange = now, time.Now()

@@ -1,7 +1,6 @@
 package chaos
 
 import (
-	"log"
 	"os"
 	"slices"
 	"syscall"
@@ -10,15 +9,6 @@ import (
 
 	"github.com/millpond-go/millpond/internal/testenv"
 )
-
-func TestMain(m *testing.M) {
-	// A tier holds a due message whose work queue is down, and by default tries again only
-	// after three minutes. The private brokers try sooner, to keep the runs short.
-	if err := os.Setenv("ERL_FLAGS", "-rabbit dead_letter_worker_publisher_confirm_timeout 5000"); err != nil {
-		log.Fatal(err)
-	}
-	m.Run()
-}
 
 func TestChaos(t *testing.T) {
 	t.Parallel()
@@ -54,5 +44,5 @@ func TestChaos(t *testing.T) {
 	r.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 
 	r.suffer(faults...)
-	r.assertPromisesKept(r.audit(broker.URL(), patience))
+	r.assertPromisesKept(r.audit(broker.URL(), brokerHold))
 }

@@ -30,7 +30,7 @@ func TestCluster(t *testing.T) {
 		fault{"return of the dead node", func(*run) { c.dead.Start(); c.dead = nil }},
 		c.killLeader("a work queue", lane.Queue()),
 	)
-	r.assertPromisesKept(r.audit(c.alive().URL(), patience))
+	r.assertPromisesKept(r.audit(c.alive().URL(), brokerHold))
 }
 
 type cluster struct {
