@@ -13,6 +13,7 @@ import (
 	"testing"
 	"time"
 
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -213,4 +214,20 @@ func TestAFailureIsShownWithoutItsPassword(t *testing.T) {
 	defer server.Close()
 
 	assert.NotContains(t, await(t, server.URL+"/with/no/slash", "Cannot count the messages"), "hunter2")
+}
+
+func TestMessagesOfNoKnownQueueCanBeFound(t *testing.T) {
+	t.Parallel()
+	s := scene.New(t)
+	root := s.Serve(console.Config{})
+	await(t, root, "No queues yet")
+	s.Declare(scene.Scheme.CatchAll())
+	s.Fill(scene.Scheme.CatchAll().Name, 2, func(int) amqp091.Publishing { return amqp091.Publishing{} })
+	await(t, root, `<a href="?queue=millpond">2 messages</a>`)
+	list := await(t, root+"?queue=millpond", "belong to no known queue", "2 messages", "view=message")
+	await(t, root+linkTo(t, list, "message"), "no reason was recorded")
+
+	link := root + "?queue=millpond&view=replay"
+	send(t, request(t, http.MethodPost, link, formOf(await(t, link, "Replay 2 messages?")).Encode()))
+	await(t, root+"?queue=millpond&view=job", "Replayed 0 messages", "stay parked")
 }

@@ -15,8 +15,8 @@ const (
 	maxListed = 50
 	// A page waits this long for a look. Then it says that it is reading, and polls.
 	lookPatience = 700 * time.Millisecond
-	// A look is used again for ten times as long as it took, and at least this long.
-	minLookLife = 5 * time.Second
+	// A look is used again for ten times as long as it took, within these bounds.
+	minLookLife, maxLookLife = 5 * time.Second, 5 * time.Minute
 )
 
 // look is one reading of a queue, shared by every page that asks the same question.
@@ -52,6 +52,8 @@ func (l *look) finished() bool {
 	}
 }
 
+func (l *look) expired() bool { return l.finished() && time.Now().After(l.expires) }
+
 // asSummary is the look at s by cause. One serves all of its groups.
 func (s selection) asSummary() selection {
 	s.Cause, s.summary = "", true
@@ -78,8 +80,10 @@ func (c *Console) look(ctx context.Context, s selection) *look {
 func (c *Console) startLook(s selection) *look {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	maps.DeleteFunc(c.looks, func(_ selection, l *look) bool { return l.finished() && time.Now().After(l.expires) })
-	if l := c.looks[s]; l != nil {
+	// An expired listing still serves justListed, but a lone message may be large.
+	maps.DeleteFunc(c.looks, func(key selection, l *look) bool { return key.Message != "" && l.expired() })
+	// Behind a long reading, an older answer beats none.
+	if l := c.looks[s]; l != nil && (!l.expired() || c.reading(s.Queue)) {
 		return l
 	}
 	for key, l := range c.looks {
@@ -93,6 +97,16 @@ func (c *Console) startLook(s selection) *look {
 	}
 	c.looks[s] = l
 	return l
+}
+
+// reading needs c.mu.
+func (c *Console) reading(queue string) bool {
+	for key, l := range c.looks {
+		if key.Queue == queue && !l.finished() {
+			return true
+		}
+	}
+	return false
 }
 
 func (l *look) read(ctx context.Context, source *deadletter.Source, s selection) {
@@ -109,7 +123,7 @@ func (l *look) read(ctx context.Context, source *deadletter.Source, s selection)
 	l.At = time.Now()
 	life := minLookLife
 	if l.Err == nil {
-		life = min(max(life, 10*l.At.Sub(began)), 5*time.Minute)
+		life = min(max(life, 10*l.At.Sub(began)), maxLookLife)
 	}
 	l.expires = l.At.Add(life)
 }
@@ -144,7 +158,7 @@ func (c *Console) justListed(s selection) (listed, bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for key, l := range c.looks {
-		if key.Queue != s.Queue || !l.finished() || time.Since(l.At) > 5*time.Minute {
+		if key.Queue != s.Queue || !l.finished() || time.Since(l.At) > maxLookLife {
 			continue
 		}
 		for _, m := range l.Messages {

@@ -15,6 +15,8 @@ import (
 // DefaultAddr is where [Serve] listens unless told otherwise.
 const DefaultAddr = "127.0.0.1:8672"
 
+const defaultUser = "millpond"
+
 // ErrNoPassword is the refusal of [Serve] to let other machines in unasked.
 var ErrNoPassword = errors.New("other machines could read and delete messages; set a password, or listen on 127.0.0.1")
 
@@ -32,7 +34,7 @@ type ServeConfig struct {
 
 // Serve serves handler over plain HTTP until ctx ends, and then returns nil.
 func Serve(ctx context.Context, handler http.Handler, config ServeConfig) error {
-	config.Addr = cmp.Or(config.Addr, DefaultAddr)
+	config.Addr, config.User = cmp.Or(config.Addr, DefaultAddr), cmp.Or(config.User, defaultUser)
 	// Resolved once, so that the address checked is the address bound.
 	addr, err := net.ResolveTCPAddr("tcp", config.Addr)
 	if err != nil {
@@ -40,10 +42,10 @@ func Serve(ctx context.Context, handler http.Handler, config ServeConfig) error 
 	}
 	switch {
 	case config.Password != "":
-		handler = authenticate(handler, cmp.Or(config.User, "millpond"), config.Password)
+		handler = authenticate(handler, config.User, config.Password)
 	case !addr.IP.IsLoopback():
 		return fmt.Errorf("console: %q is not a loopback address: %w", config.Addr, ErrNoPassword)
-	case config.User != "":
+	case config.User != defaultUser:
 		return fmt.Errorf("console: user %q has no password; set one, or leave the user out", config.User)
 	}
 	listener, err := net.ListenTCP("tcp", addr)

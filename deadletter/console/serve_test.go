@@ -2,6 +2,8 @@ package console_test
 
 import (
 	"context"
+	"fmt"
+	"net"
 	"net/http"
 	"testing"
 
@@ -18,12 +20,18 @@ func TestServeRefusesABadConfigBeforeItListens(t *testing.T) {
 		cancel()
 		return console.Serve(ctx, http.NotFoundHandler(), config)
 	}
-	for _, addr := range []string{":0", "0.0.0.0:0", "[::]:0"} {
+	// The port is taken, so even a broken check could not open it to other machines.
+	taken, err := net.Listen("tcp", "127.0.0.1:0")
+	require.NoError(t, err)
+	defer taken.Close()
+	for _, host := range []string{"", "0.0.0.0", "[::]"} {
+		addr := fmt.Sprintf("%s:%d", host, taken.Addr().(*net.TCPAddr).Port)
 		assert.ErrorIs(t, serve(console.ServeConfig{Addr: addr}), console.ErrNoPassword, addr)
 		assert.ErrorIs(t, serve(console.ServeConfig{Addr: addr, User: "ops"}), console.ErrNoPassword, addr)
 	}
 	assert.ErrorContains(t, serve(console.ServeConfig{Addr: "8080"}), "give a host and a port")
 	assert.ErrorContains(t, serve(console.ServeConfig{Addr: "127.0.0.1:0", User: "ops"}), "has no password")
+	assert.NoError(t, serve(console.ServeConfig{Addr: "127.0.0.1:0", User: "millpond"}))
 }
 
 func TestServeAsksForItsPasswordAndEndsWithItsContext(t *testing.T) {

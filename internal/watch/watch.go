@@ -3,12 +3,14 @@ package watch
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
 	"golang.org/x/sync/singleflight"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/topology"
 )
 
 const (
@@ -52,9 +54,11 @@ func (w *Watcher) refresh() (any, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), refreshTimeout)
 	defer cancel()
 	var status deadletter.Status
-	if w.err == nil && w.status.Partial && time.Since(w.surveyed) < w.surveyGap {
+	recounts := w.err == nil && w.status.Partial && time.Since(w.surveyed) < w.surveyGap
+	if recounts {
 		status, w.err = recount(ctx, w.Client, w.status)
-	} else {
+	}
+	if !recounts || errors.Is(w.err, topology.ErrMissing) {
 		status, w.err = w.Client.Status(ctx, w.Queues...)
 		w.surveyed, w.surveyGap = time.Now(), min(max(2*w.surveyGap, firstSurveyGap), w.MaxSurveyGap)
 		keepBusyCounts(status, w.status)

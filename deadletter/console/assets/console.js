@@ -14,7 +14,8 @@ async function follow(element) {
       const markup = await response.text();
       const next = new DOMParser().parseFromString(markup, "text/html").getElementById(element.id);
       if (!response.ok || !next) throw new Error(response.statusText);
-      if (markup !== shown) {
+      // Replacing a button while it is pressed would swallow the click.
+      if (markup !== shown && !element.matches(":active")) {
         element.replaceWith(next);
         [element, shown] = [next, markup];
       }
