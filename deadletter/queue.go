@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"math"
-	"slices"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -64,8 +63,8 @@ func (s *Source) begin(ctx context.Context) (l look, end func(), err error) {
 			return l, nil, err
 		}
 		if q.Consumers == 0 || time.Now().After(deadline) {
-			l = look{reader: newReader(ch, name), total: q.Messages, shared: q.Consumers > 0}
-			return l, func() { _ = ch.Close(); <-turn }, nil
+			l = look{reader: newReader(conn, ch, name), total: q.Messages, shared: q.Consumers > 0}
+			return l, func() { l.close(); <-turn }, nil
 		}
 	}
 }
@@ -112,12 +111,18 @@ func (s *Source) scanQueue(ctx context.Context, scan Scan) (err error) {
 		if err != nil {
 			return err
 		}
-		page := slices.DeleteFunc(slices.Clone(taken), func(d amqp091.Delivery) bool { return overtook(&d, began) })
+		var page []amqp091.Delivery
+		var places []int
+		for i := range taken {
+			if !overtook(&taken[i], began) {
+				page, places = append(page, taken[i]), append(places, i)
+			}
+		}
 		read += len(page)
 		remove, visitErr := scan.Visit(page, l.total)
-		gone := make(map[uint64]bool, len(remove))
+		gone := make([]bool, len(taken))
 		for _, i := range remove {
-			gone[page[i].DeliveryTag] = true
+			gone[places[i]] = true
 		}
 		renewErr := s.renew(ctx, taken, gone, renewAt)
 		if err := errors.Join(renewErr, l.ack(taken, gone)); err != nil {
@@ -168,16 +173,16 @@ func (s *Source) renewAt(ctx context.Context) (int, error) {
 	return limit / 2, err
 }
 
-// renew replaces the messages that are nearing the delivery limit, and adds them to gone.
-func (s *Source) renew(ctx context.Context, page []amqp091.Delivery, gone map[uint64]bool, at int) error {
+// renew replaces the messages that are nearing the delivery limit, and marks them as gone.
+func (s *Source) renew(ctx context.Context, page []amqp091.Delivery, gone []bool, at int) error {
 	b, err := s.client.connect()
 	if err != nil {
 		return err
 	}
 	var copies []confirm.Message
-	var tags []uint64
+	var places []int
 	for i := range page {
-		if count, exact := wire.Redeliveries(&page[i]); gone[page[i].DeliveryTag] || !exact || count < at {
+		if count, exact := wire.Redeliveries(&page[i]); gone[i] || !exact || count < at {
 			continue
 		}
 		m := Decode(page[i])
@@ -189,16 +194,17 @@ func (s *Source) renew(ctx context.Context, page []amqp091.Delivery, gone map[ui
 		if p.Priority > 0 {
 			p.Headers[headerRenewed] = time.Now().UTC().Format(time.RFC3339Nano)
 		}
-		copies, tags = append(copies, confirm.Message{RoutingKey: s.dlq.Name, Publishing: p}), append(tags, page[i].DeliveryTag)
+		copies, places = append(copies, confirm.Message{RoutingKey: s.dlq.Name, Publishing: p}), append(places, i)
 	}
 	for i, failure := range b.send(ctx, copies) {
-		if gone[tags[i]] = failure == nil; failure != nil {
+		if gone[places[i]] = failure == nil; failure != nil {
 			err = failure
 		}
 	}
 	if err != nil {
 		return fmt.Errorf("stopped reading %q: each look counts toward its delivery limit, if it has one, and a message could not be "+
-			"replaced by a fresh copy (%w). Before you look again, give the management API's URL, which shows the limit, or vouch that there is none", s.dlq.Name, err)
+			"replaced by a fresh copy (%w). Before you look again, give the management API's URL, which shows the limit, "+
+			"or vouch that there is none (Config.NoDeliveryLimit, --no-delivery-limit)", s.dlq.Name, err)
 	}
 	return nil
 }

@@ -7,9 +7,11 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/deadletter/pgtable"
 	"github.com/millpond-go/millpond/internal/testenv"
 )
 
@@ -73,8 +75,19 @@ func TestAnIncidentFromStatusToPurge(t *testing.T) {
 
 func TestTheTableIsChosenByFlags(t *testing.T) {
 	t.Parallel()
-	sh := shell{t: t, flags: []string{"--postgres-url", testenv.PostgresURL(t), "--table", "absent"}}
-	assert.Contains(t, sh.expect(exitFailed, "dlq", "list", "orders"), `table "absent" does not exist`)
+	url := testenv.PostgresURL(t)
+	sh := shell{t: t, flags: []string{"--postgres-url", url, "--table", "Failed orders"}, stdin: parked}
+	assert.Contains(t, sh.expect(exitFailed, "dlq", "list", "orders"), `table "Failed orders" does not exist`)
+
+	pool, err := pgxpool.New(t.Context(), url)
+	require.NoError(t, err)
+	defer pool.Close()
+	table, err := pgtable.New(pool, pgtable.Config{Table: "Failed orders"})
+	require.NoError(t, err)
+	require.NoError(t, table.CreateTable(t.Context()))
+	sh.expect(0, "dlq", "import", "orders")
+	assert.Equal(t, "2 messages deleted.\n", sh.expect(0, "dlq", "purge", "orders", "--error", "timeout", "--yes"))
+	assert.Contains(t, sh.expect(0, "dlq", "show", "orders", "m1"), "gone")
 }
 
 func TestExportCoversPrioritiesTheLadderAndExits(t *testing.T) {

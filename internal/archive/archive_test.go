@@ -54,6 +54,7 @@ func TestVersion1IsReadAsPeopleSaveIt(t *testing.T) {
 		version1 + "\n" + version1,
 		"\uFEFF" + version1 + "\r\n\r\n \t\r\n\uFEFF" + version1 + " \r\n",
 		utf16,
+		strings.Repeat(strings.Replace(version1, `"retries":0`, `"retries":0.0,"parked":"2006-01-02 15:04"`, 1)+"\n", 2),
 	} {
 		messages, err := read(file)
 		require.NoError(t, err)

@@ -46,7 +46,12 @@ func parse(text []byte) (d amqp091.Delivery, err error) {
 	if !utf8.Valid(text) {
 		return d, errors.New("not UTF-8; save the file as UTF-8")
 	}
-	var line Line
+	var line struct {
+		Line
+		// Import does not use these, so another tool may have rewritten them in any way.
+		Parked  json.RawMessage `json:"parked"`
+		Retries json.RawMessage `json:"retries"`
+	}
 	decoder := json.NewDecoder(bytes.NewReader(text))
 	decoder.DisallowUnknownFields() // a misspelt field would be lost
 	err = decoder.Decode(&line)
