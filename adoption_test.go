@@ -45,12 +45,9 @@ func marshalerRelease(t *testing.T, config amqp.Config, router *message.Router, 
 	return stockRelease(t, config, router, poisonTopic)
 }
 
-// pondRelease is step 2, and the README's diff.
+// pondRelease is step 2, with delays that a test can wait for.
 func pondRelease(t *testing.T, config amqp.Config, router *message.Router, _ string) message.Subscriber {
-	defer slog.SetDefault(slog.Default())
-	slog.SetDefault(slog.New(slog.DiscardHandler))
-
-	pond, err := millpond.New(millpond.Config{AMQP: config})
+	pond, err := millpond.New(millpond.Config{AMQP: config, Default: withSteps(200*ms, 3*time.Second), Logger: slog.New(slog.DiscardHandler)})
 	check(err)
 	t.Cleanup(func() { check(pond.Close()) })
 	sub, err := pond.NewSubscriber(millpond.SubscriberConfig{})
@@ -75,9 +72,7 @@ func (b *orderBook) handle(msg *message.Message) error {
 }
 
 func TestARollingDeployAndItsRollbackLoseNothing(t *testing.T) {
-	for _, queueType := range []string{"classic", "quorum"} {
-		t.Run(queueType, func(t *testing.T) { testRollingDeploy(t, rig.QueueConfig(testenv.AMQPURL(t), queueType)) })
-	}
+	rig.EachQueueType(t, testRollingDeploy)
 }
 
 func testRollingDeploy(t *testing.T, config amqp.Config) {
@@ -122,19 +117,19 @@ func testRollingDeploy(t *testing.T, config amqp.Config) {
 	defer running.Close()
 
 	// What waited in a tier at the rollback returns to the old code, which handles or poisons it.
-	// The stock middlewares also poison an order whose retry their own shutdown cuts short.
 	poisoned := map[string]bool{}
 	ch := testenv.Channel(t, url)
 	for n, deadline := 1, time.Now().Add(rig.Patience); n <= sent; {
-		if _, handled := book.handled.Load(n); handled || n%5 == 0 && poisoned[strconv.Itoa(n)] {
+		if _, handled := book.handled.Load(n); handled || n%50 == 0 && poisoned[strconv.Itoa(n)] {
 			n++
 			continue
 		}
-		require.True(t, time.Now().Before(deadline), "order %d is neither handled nor poisoned", n)
-		if d, ok, _ := ch.Get(queue+"-poison", true); ok {
-			poisoned[string(d.Body)] = true
-		} else {
-			time.Sleep(rig.Tick)
+		require.True(t, time.Now().Before(deadline), "order %d is neither handled nor poisoned; %d suspects", n, testenv.Depth(t, url, queue+".suspects"))
+		for _, kept := range []string{"-poison", ".dlq"} {
+			if d, ok, _ := ch.Get(queue+kept, true); ok {
+				poisoned[string(d.Body)] = true
+			}
 		}
+		time.Sleep(rig.Tick)
 	}
 }

@@ -110,8 +110,13 @@ func TestSuspectsDoNotStarveOtherQueuesBesideASlowHandler(t *testing.T) {
 	<-slowStarted
 
 	for range 20 { // five seconds each would outlast the test's patience
-		sendRaw(t, r, amqp091.Publishing{Headers: amqp091.Table{"millpond-queue": r.Queue, "millpond-suspicions": "2"}})
+		sendRaw(t, r, suspect(r))
 	}
 	r.Send(r.Queue+"-other", numbered(100)...)
 	r.Await(delivery.Handled, 120)
+}
+
+// suspect is a message that has been left unsettled twice.
+func suspect(r *rig.Rig) amqp091.Publishing {
+	return amqp091.Publishing{Headers: amqp091.Table{"millpond-queue": r.Queue, "millpond-suspicions": "2"}}
 }

@@ -133,3 +133,20 @@ func TestStoppingOneHandlerOfAnExclusiveQueueKeepsItsWaitingRetries(t *testing.T
 	stops.Stop()
 	r.Await(delivery.Handled, 6)
 }
+
+func TestACleanStopHandsUntriedSuspectsBackToTheWorkQueue(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{})
+	subscriber := r.Subscriber(millpond.SubscriberConfig{DrainTimeout: 10 * ms})
+	messages, err := subscriber.Subscribe(t.Context(), r.Queue)
+	require.NoError(t, err)
+	for range 5 {
+		sendRaw(t, r, suspect(r))
+	}
+	r.Await(delivery.PutOff, 5)
+	<-messages // one is on trial, and never settled
+	require.NoError(t, subscriber.Close())
+
+	r.AwaitDepth(r.Queue, 5)
+	assert.Equal(t, "2", testenv.Take(t, r.URL, r.Queue).Headers["millpond-suspicions"])
+}

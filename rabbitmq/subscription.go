@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
@@ -39,9 +40,10 @@ type subscription struct {
 	fetching, life, patience context.Context
 	release                  func()
 
-	sessions   sync.WaitGroup
-	newSuspect chan struct{}
-	drained    chan struct{}
+	sessions    sync.WaitGroup
+	newSuspect  chan struct{}
+	hadSuspects atomic.Bool
+	drained     chan struct{}
 }
 
 func (s *Subscriber) newSubscription(ctx context.Context, topic string) (*subscription, error) {
@@ -154,6 +156,7 @@ func (s *subscription) run(current *session) {
 func (s *subscription) finish() {
 	s.sessions.Wait()
 	close(s.drained)
+	s.handBackSuspects()
 
 	c := s.client
 	c.mu.Lock()

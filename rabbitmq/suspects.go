@@ -9,7 +9,6 @@ import (
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
-	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -83,89 +82,9 @@ func (j *job) hasRoom() bool {
 }
 
 func (s *subscription) wakeTrial() {
+	s.hadSuspects.Store(true)
 	select {
 	case s.newSuspect <- struct{}{}:
 	default:
 	}
-}
-
-// trySuspects runs until the subscription stops fetching.
-func (s *subscription) trySuspects() {
-	for {
-		flow, changed := s.shared.Flow()
-		wait := suspectsPoll
-		if flow != delivery.FlowNone {
-			if err := s.emptySuspects(); err != nil && !s.stopping() {
-				s.logger.Debug("cannot read the suspects queue", "error", err)
-				wait = time.Second
-			}
-		}
-		select {
-		case <-s.newSuspect:
-		case <-changed:
-		case <-time.After(wait):
-		case <-s.fetching.Done():
-			return
-		}
-	}
-}
-
-func (s *subscription) emptySuspects() error {
-	conn, err := s.link.Conn(s.fetching)
-	if err != nil {
-		return err
-	}
-	trial, err := link.Await(s.fetching, func() (*session, error) { return s.newSession(conn) })
-	if err != nil {
-		return err
-	}
-	defer trial.retire()
-	name := s.client.config.Scheme.Suspects(s.queue.name).Name
-	waiting, err := link.Await(s.fetching, func() (amqp091.Queue, error) {
-		return trial.channel.QueueDeclarePassive(name, true, false, false, false, nil)
-	})
-	if link.HasCode(err, amqp091.NotFound) {
-		return nil // the next suspect has it declared again
-	}
-	for more := waiting.Messages > 0; more && err == nil; {
-		if flow, _ := s.shared.Flow(); flow == delivery.FlowNone {
-			break
-		}
-		more, err = trial.tryOne(name)
-	}
-	return err
-}
-
-// tryOne fetches a suspect only once it can run alone, so that a crash while it is
-// unsettled is evidence against it.
-func (s *session) tryOne(suspects string) (found bool, err error) {
-	endTrial, err := s.client.solitude.beginTrial(s.fetching)
-	if err != nil {
-		return false, err
-	}
-	defer endTrial()
-	if !s.takeSlot() {
-		return false, s.fetching.Err()
-	}
-	defer func() { <-s.slots }()
-	defer s.client.solitude.clearFloor(s.fetching)()
-
-	d, err := link.Await(s.fetching, func() (*amqp091.Delivery, error) {
-		d, found, err := s.channel.Get(suspects, false)
-		if !found {
-			return nil, err
-		}
-		return &d, nil
-	})
-	if d == nil {
-		return false, err
-	}
-	j := s.newJob(d)
-	crashes, _ := wire.Redeliveries(d)
-	if j.record.Suspicions += crashes; j.record.Suspicions >= suspicionsToTry+crashesToPark {
-		j.park(errCrashes)
-	} else {
-		j.hand()
-	}
-	return true, s.awaitInFlight()
 }
