@@ -18,6 +18,7 @@ func TestUploads(t *testing.T) {
 	require.NoError(t, err)
 
 	p := start(t, []string{"AMQP_URL=" + url}, "uploads", "-speed=6000")
+	p.await(5, "uploading", "corrupt.zip")
 	parked := testenv.Take(t, url, "uploads.dlq")
 	p.await(3, "uploading", "contract.pdf")
 	p.await(1, "uploading", "notes.txt")
