@@ -37,6 +37,7 @@ func mainJobs() []job {
 		{"main/lateness of a 1 s tier at 200 msg/s", lateness(false)},
 		{"main/lateness of the ladder at 200 msg/s, delays up to 3 s", lateness(true)},
 		{"main/heap while retries wait", heapWhileWaiting},
+		race("main/DLQ replay", replays("millpond", 30_000, ourReplay), replays("get, publish, confirm, ack", 2000, replayLoop)),
 		race("main/Postgres dedup", inTables.drains("millpond", ours(viaPond, inPostgres)),
 			inTables.drains("one statement per step", ours(viaPond, inPostgresUnbatched))),
 	}
@@ -76,6 +77,11 @@ func wideJobs() []job {
 		jobs = append(jobs,
 			race(fmt.Sprintf("wide/bodies of %d bytes", size), w.drains("millpond", ours(viaPond, inRedis)), w.drains("plain", plain(0))),
 			race(fmt.Sprintf("wide/publish bodies of %d bytes", size), p.by("millpond", ourPublisher), p.by("stock", stockPool(32))))
+	}
+	for _, parked := range []int{1000, 100_000} {
+		jobs = append(jobs,
+			job{fmt.Sprintf("wide/CLI with %d parked", parked), commands(parked)},
+			job{fmt.Sprintf("wide/console with %d parked", parked), pages(parked)})
 	}
 	return append(jobs, job{"wide/start-up with 1 handler", startUp(1)}, job{"wide/start-up with 200 handlers", startUp(200)})
 }
