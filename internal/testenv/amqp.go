@@ -59,12 +59,16 @@ func Depth(t testing.TB, url, queue string) int {
 func Take(t testing.TB, url, queue string) amqp091.Delivery {
 	t.Helper()
 	conn := dial(t, url)
-	defer hangUp(conn)
+	defer func() { hangUp(conn) }()
 	ch := openChannel(t, conn)
 	// A consumer would be sent the next message too, and mark it redelivered.
 	for deadline := time.Now().Add(waitTimeout); time.Now().Before(deadline); time.Sleep(pollInterval) {
 		delivery, ok, err := ch.Get(queue, true)
-		if isNotFound(err) {
+		if isStarting(err) {
+			hangUp(conn)
+			conn = dial(t, url)
+		}
+		if isStarting(err) || isNotFound(err) {
 			ch = openChannel(t, conn)
 			continue
 		}
@@ -99,4 +103,10 @@ func hangUp(conn *amqp091.Connection) {
 func isNotFound(err error) bool {
 	amqpErr, ok := errors.AsType[*amqp091.Error](err)
 	return ok && amqpErr.Code == amqp091.NotFound
+}
+
+// isStarting tells a quorum queue that is still being declared. The broker drops the connection for it.
+func isStarting(err error) bool {
+	amqpErr, ok := errors.AsType[*amqp091.Error](err)
+	return ok && amqpErr.Code == amqp091.InternalError
 }

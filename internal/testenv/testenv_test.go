@@ -1,7 +1,9 @@
 package testenv_test
 
 import (
+	"errors"
 	"net/http"
+	"strconv"
 	"testing"
 	"time"
 
@@ -41,6 +43,21 @@ func TestQueueBehindProxy(t *testing.T) {
 	require.Error(t, err)
 	proxy.Restore()
 	require.Zero(t, testenv.Depth(t, proxy.URL(), queue))
+}
+
+func TestTakeWaitsForAQuorumQueueThatIsBeingDeclared(t *testing.T) {
+	url := testenv.AMQPURL(t)
+	ch := testenv.Channel(t, url)
+	for i := range 10 {
+		queue, sent := testenv.Name(t)+strconv.Itoa(i), make(chan error, 1)
+		go func() {
+			time.Sleep(time.Duration(i) * time.Millisecond) // to meet Take at different points
+			_, err := ch.QueueDeclare(queue, true, false, false, false, amqp091.Table{"x-queue-type": "quorum"})
+			sent <- errors.Join(err, ch.Publish("", queue, false, false, amqp091.Publishing{Body: []byte(queue)}))
+		}()
+		require.Equal(t, queue, string(testenv.Take(t, url, queue).Body))
+		require.NoError(t, <-sent)
+	}
 }
 
 func TestPostgresSchemasAreApart(t *testing.T) {
