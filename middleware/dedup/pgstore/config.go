@@ -1,10 +1,8 @@
 package pgstore
 
 import (
-	"fmt"
 	"log/slog"
 	"math"
-	"strings"
 	"time"
 )
 
@@ -24,23 +22,4 @@ type Config struct {
 // NoSweep never deletes expired keys. They no longer count, but they take up room.
 const NoSweep time.Duration = math.MaxInt64
 
-const (
-	defaultSweepEvery = 10 * time.Second
-
-	maxName     = 63 // Postgres would cut a longer one short
-	indexSuffix = "_expiry"
-)
-
-func (c Config) validate() error {
-	switch maxTable := maxName - len(indexSuffix); {
-	case len(c.Table) > maxTable || strings.ContainsRune(c.Table, 0):
-		return fmt.Errorf("pgstore: Table is %.80q; use at most %d bytes, and no NUL", c.Table, maxTable)
-	case strings.Contains(c.Table, "."):
-		return fmt.Errorf("pgstore: Table is %q; put the schema's name in Schema", c.Table)
-	case len(c.Schema) > maxName || strings.ContainsRune(c.Schema, 0):
-		return fmt.Errorf("pgstore: Schema is %.80q; use at most %d bytes, and no NUL", c.Schema, maxName)
-	case c.SweepEvery < 0:
-		return fmt.Errorf("pgstore: SweepEvery is %s; use a positive duration, or pgstore.NoSweep", c.SweepEvery)
-	}
-	return nil
-}
+const defaultSweepEvery = 10 * time.Second

@@ -97,10 +97,10 @@ func newInbox(db database, connections int64, config Config) (*Inbox, error) {
 	return &Inbox{
 		table:  t,
 		slots:  semaphore.NewWeighted(max(1, connections-1)),
-		claim:  t.expand(inboxClaim),
-		unsent: t.expand(inboxUnsent),
-		record: t.expand(inboxRecord),
-		clear:  t.expand(inboxClear),
+		claim:  t.Expand(inboxClaim),
+		unsent: t.Expand(inboxUnsent),
+		record: t.Expand(inboxRecord),
+		clear:  t.Expand(inboxClear),
 	}, nil
 }
 
@@ -108,7 +108,7 @@ func newInbox(db database, connections int64, config Config) (*Inbox, error) {
 func (in *Inbox) CreateTable(ctx context.Context) error { return in.table.create(ctx) }
 
 // SQL returns the statements that [Inbox.CreateTable] runs.
-func (in *Inbox) SQL() string { return in.table.expand(inboxLayout.create) }
+func (in *Inbox) SQL() string { return in.table.Expand(inboxLayout.create) }
 
 // Once implements [dedup.Inbox].
 func (in *Inbox) Once(ctx context.Context, key string, window time.Duration, handle func(context.Context) ([]*message.Message, error)) ([]*message.Message, error) {
@@ -126,7 +126,7 @@ func (in *Inbox) Once(ctx context.Context, key string, window time.Duration, han
 
 	if key != "" {
 		var locked, taken bool
-		if err := tx.queryRow(opening, in.claim, key, window.Microseconds(), in.table.name).Scan(&locked, &taken); err != nil {
+		if err := tx.queryRow(opening, in.claim, key, window.Microseconds(), in.table.Name).Scan(&locked, &taken); err != nil {
 			return nil, in.unavailable(err)
 		}
 		if !locked {
@@ -199,11 +199,11 @@ func (in *Inbox) blame(ctx context.Context, err error) error {
 func isEnded(err error) bool { return errors.Is(err, pgx.ErrTxClosed) || errors.Is(err, sql.ErrTxDone) }
 
 func (in *Inbox) unavailable(err error) error {
-	return fmt.Errorf("%w: %w", dedup.ErrUnavailable, in.table.explain(err))
+	return fmt.Errorf("%w: %w", dedup.ErrUnavailable, in.table.Explain(err))
 }
 
 // Published implements [dedup.Inbox].
 func (in *Inbox) Published(ctx context.Context, key string) error {
 	_, err := in.table.db.exec(ctx, in.clear, key)
-	return in.table.explain(err)
+	return in.table.Explain(err)
 }

@@ -72,7 +72,7 @@ func New(pool *pgxpool.Pool, config Config) (*Store, error) {
 	if err != nil {
 		return nil, err
 	}
-	return &Store{table: t, take: batched(pool, t.expand(take)), extend: batched(pool, t.expand(extend))}, nil
+	return &Store{table: t, take: batched(pool, t.Expand(take)), extend: batched(pool, t.Expand(extend))}, nil
 }
 
 var errNoDatabase = errors.New("pgstore: the database is nil; give it an open pool")
@@ -81,7 +81,7 @@ var errNoDatabase = errors.New("pgstore: the database is nil; give it an open po
 func (s *Store) CreateTable(ctx context.Context) error { return s.table.create(ctx) }
 
 // SQL returns the statements that [Store.CreateTable] runs.
-func (s *Store) SQL() string { return s.table.expand(storeLayout.create) }
+func (s *Store) SQL() string { return s.table.Expand(storeLayout.create) }
 
 // Claim implements [dedup.Store].
 func (s *Store) Claim(ctx context.Context, key, owner string, lease time.Duration) (dedup.State, error) {
@@ -120,7 +120,7 @@ func (s *Store) Release(ctx context.Context, key, owner string) error {
 
 func (s *Store) do(ctx context.Context, statement *batch.Batcher[*step], step *step) (holder string, err error) {
 	if err := statement.Do(ctx, step); err != nil {
-		return "", s.table.explain(err)
+		return "", s.table.Explain(err)
 	}
 	return step.holder, nil
 }
