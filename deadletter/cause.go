@@ -5,40 +5,19 @@ import (
 	"context"
 	"maps"
 	"slices"
-	"strings"
 	"time"
-	"unicode"
+
+	"github.com/millpond-go/millpond/internal/letter"
 )
 
-const (
-	maxCause  = 300
-	maxGroups = 10_000
-)
+const maxGroups = 10_000
 
 // Cause is the first line of the reason with each ID and number replaced by "#", so that
 // failures of one kind read alike.
-func (m Message) Cause() string {
-	line, _, _ := strings.Cut(strings.TrimSpace(m.Reason), "\n")
-	var cause strings.Builder
-	for line != "" && cause.Len() < maxCause {
-		end := strings.IndexFunc(line, func(r rune) bool {
-			return !unicode.IsLetter(r) && !unicode.IsDigit(r) && !strings.ContainsRune("-_.@+", r)
-		})
-		if end < 0 {
-			end = len(line)
-		}
-		word := line[:max(end, 1)]
-		line = line[len(word):]
-		if strings.ContainsAny(word, "0123456789@") && len(word) > 1 || unicode.IsDigit(rune(word[0])) {
-			word = "#"
-		}
-		cause.WriteString(word[:min(len(word), maxCause)])
-	}
-	return strings.ToValidUTF8(strings.TrimSpace(cause.String()), "\uFFFD")
-}
+func (m Message) Cause() string { return letter.Cause(m.Reason) }
 
 // CauseKey names the message's handler and [Message.Cause] for [Filter.Cause]. It is the same in every run.
-func (m Message) CauseKey() string { return shortKey(m.Handler + "\x00" + m.Cause())[:12] }
+func (m Message) CauseKey() string { return letter.CauseKey(m.Handler, m.Reason) }
 
 // Group is the messages that one handler gave up for one cause.
 type Group struct {

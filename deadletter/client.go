@@ -19,7 +19,7 @@ import (
 var (
 	// ErrPartial comes with a result that may lack messages, because another reader held them.
 	ErrPartial = errors.New("the result is partial")
-	// ErrNotFound means that no parked message has an ID.
+	// ErrNotFound means that no matching message has an ID that was asked for.
 	ErrNotFound = errors.New("no such message")
 	// ErrNoManagement means that the answer needs [Config.ManagementURL].
 	ErrNoManagement = errors.New("AMQP cannot list queues; name them, or give the management API's URL")
@@ -52,6 +52,7 @@ type Client struct {
 	config     Config
 	management *management // nil without one
 	turns      sync.Map    // queue name to chan struct{}
+	misses     misses
 
 	mu     sync.Mutex
 	broker *broker
@@ -70,7 +71,7 @@ func Open(config Config) (*Client, error) {
 	if err := config.Scheme.Validate(); err != nil {
 		return nil, fmt.Errorf("naming scheme: %w", err)
 	}
-	c := &Client{config: config}
+	c := &Client{config: config, misses: misses{names: map[string]miss{}}}
 	var err error
 	if c.management, err = newManagement(config); err != nil {
 		return nil, err

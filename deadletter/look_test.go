@@ -94,7 +94,7 @@ func TestGroupsAndFiltersPastTheCapOnUnackedDeliveries(t *testing.T) {
 		{everything, 1000},
 		{deadletter.Filter{Handler: "billing"}, 0},
 		{deadletter.Filter{Error: "timeout AFTER 3ms"}, 1},
-		{deadletter.Filter{IDs: []string{"m3", groups[1].SampleID, "m1"}}, 2},
+		{deadletter.Filter{IDs: []string{"m3", groups[1].SampleID}}, 2},
 		{deadletter.Filter{Since: groups[1].First, Limit: 999}, 999},
 		{deadletter.Filter{Until: groups[1].First}, 0},
 	} {
@@ -178,4 +178,50 @@ func TestCausesFallTogether(t *testing.T) {
 	} {
 		assert.Equal(t, want, deadletter.Message{Reason: reason, Parked: time.Now()}.Cause())
 	}
+}
+
+func TestAMixedPriorityDLQIsListedOnceEach(t *testing.T) {
+	y := newYard(t)
+	var messages []amqp091.Publishing
+	for i := range 120 { // mostly high, so that copies of the low come up among the high
+		d := amqp091.Delivery{Body: []byte{byte(i)}, Priority: uint8(min(i%10, 1) * 9)}
+		messages = append(messages, y.parked(d, "billing", "odd"))
+	}
+	y.publish(y.dlq, messages...)
+	source := y.source()
+	first := ids(list(t, source, everything))
+	require.Len(t, first, 120)
+	for range 4 { // every second look renews
+		require.ElementsMatch(t, first, ids(list(t, source, everything)))
+	}
+}
+
+func TestAQueueNeverSeemsFreeWhileMessagesAreHeld(t *testing.T) {
+	y := newYard(t)
+	const n = 1500
+	classic := y.queue + ".classic"
+	y.declare(classic, nil)
+	y.publish(classic, make([]amqp091.Publishing, n)...)
+	source := y.open(deadletter.Config{}).Foreign(classic)
+	done := make(chan error, 1)
+	go func() {
+		_, err := source.Groups(t.Context(), everything)
+		done <- err
+	}()
+	for len(done) == 0 {
+		q, err := y.ch.QueueDeclarePassive(classic, true, false, false, false, nil)
+		require.NoError(t, err)
+		require.False(t, q.Consumers == 0 && q.Messages < n, "no consumer, and only %d messages", q.Messages)
+	}
+	require.NoError(t, <-done)
+}
+
+func TestAnIDThatMatchesNothingIsNamed(t *testing.T) {
+	y := newYard(t)
+	y.park(2)
+	y.park(1) // m0 again
+	n, err := y.source().Count(t.Context(), deadletter.Filter{IDs: []string{"m0", "absent"}})
+	assert.Equal(t, 2, n)
+	assert.ErrorIs(t, err, deadletter.ErrNotFound)
+	assert.ErrorContains(t, err, `["absent"]`)
 }

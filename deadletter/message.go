@@ -1,18 +1,12 @@
 package deadletter
 
 import (
-	"cmp"
-	"encoding/hex"
-	"hash/fnv"
-	"maps"
-	"strings"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
-	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/archive"
+	"github.com/millpond-go/millpond/internal/letter"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -43,68 +37,14 @@ type Message struct {
 	delayed bool // a delayed publish that lost its way
 }
 
-// Decode reads a message as Millpond, the broker or Watermill's PoisonQueue parked it.
-func Decode(d amqp091.Delivery) Message {
+func decode(d amqp091.Delivery) Message {
 	d.Acknowledger = nil
-	header := wire.Lookup(d.Headers)
-	record := delivery.ReadRecord(header)
-	original := wire.Original(d, record.Queue)
-	m := Message{
-		UUID:  cmp.Or(header(amqp.DefaultMessageUUIDHeaderKey), d.MessageId),
-		Queue: record.Queue, Reason: record.Reason, Handler: record.Handler, Topic: record.Topic,
-		Retries: record.Retries, History: record.History,
-		FirstFailed: record.FirstFailed, LastFailed: record.LastFailed, Parked: record.Parked,
-		Exchange: original.Exchange, RoutingKey: original.RoutingKey,
-		Publishing: wire.Publishing(original), stored: d,
+	l := letter.Read(d)
+	return Message{
+		ID: l.ID, UUID: l.UUID, Queue: l.Queue, Reason: l.Reason, Handler: l.Handler, Topic: l.Topic,
+		Retries: l.Retries, History: l.History, FirstFailed: l.FirstFailed, LastFailed: l.LastFailed, Parked: l.Parked,
+		Exchange: l.Exchange, RoutingKey: l.RoutingKey, Publishing: l.Publishing, stored: d, delayed: l.Delayed,
 	}
-	if record.Parked.IsZero() {
-		m.readForeign()
-	}
-	m.Reason = cmp.Or(m.Reason, "no reason was recorded")
-	m.ID = shortKey(archive.Fingerprint(m.Publishing, m.Reason, m.Handler, m.Parked.UTC().Format(time.RFC3339Nano)))
-	return m
-}
-
-func (m *Message) readForeign() {
-	headers := m.stored.Headers
-	header := wire.Lookup(headers)
-	_, routeKnown := headers[wire.HeaderRoutingKey]
-	m.Headers = maps.Clone(m.Headers)
-	maps.DeleteFunc(m.Headers, func(key string, _ any) bool { return wire.IsBrokers(key) })
-
-	if _, stock := headers[middleware.ReasonForPoisonedKey]; stock {
-		m.Reason, m.Handler = header(middleware.ReasonForPoisonedKey), header(middleware.PoisonedHandlerKey)
-		m.Topic = header(middleware.PoisonedTopicKey)
-		m.Queue = m.Topic // all that it records; the queue presets name queues so
-		m.Exchange, m.RoutingKey = "", m.Topic
-		for _, key := range []string{middleware.ReasonForPoisonedKey, middleware.PoisonedTopicKey, middleware.PoisonedHandlerKey, middleware.PoisonedSubscriberKey} {
-			delete(m.Headers, key)
-		}
-		return
-	}
-
-	deaths, _ := headers["x-death"].([]any)
-	if len(deaths) == 0 {
-		return
-	}
-	last, _ := deaths[0].(amqp091.Table)
-	death := wire.Lookup(last)
-	m.Parked, _ = last["time"].(time.Time)
-	if routeKnown && death("reason") == "expired" && strings.Contains(death("queue"), ".delay.") {
-		m.Reason, m.delayed = "a delayed message was due, but its exit queue was gone", m.Queue == ""
-		return
-	}
-	m.Queue, m.Reason = death("queue"), "dead-lettered by the broker: "+death("reason")
-	if keys, _ := last["routing-keys"].([]any); !routeKnown && len(keys) > 0 {
-		m.Exchange, m.RoutingKey = death("exchange"), wire.Text(keys[0])
-	}
-}
-
-// shortKey is hexadecimal, so that it never looks like a flag.
-func shortKey(text string) string {
-	hash := fnv.New64a()
-	hash.Write([]byte(text))
-	return hex.EncodeToString(hash.Sum(nil))
 }
 
 // original is the message as its handler first got it.

@@ -64,7 +64,7 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 	if options.Rate > 0 {
 		perSecond := int(min(math.Ceil(options.Rate), maxPage*burstsPerSecond))
 		r.limiter = rate.NewLimiter(rate.Limit(options.Rate), max(1, perSecond/burstsPerSecond))
-		j.maxPage = perSecond
+		j.maxMatches = perSecond
 	}
 	j.removes, j.act = true, func(matches []Message) ([]int, error) { return r.page(ctx, matches) }
 	progress, err := s.run(ctx, j)

@@ -3,6 +3,7 @@ package deadletter_test
 import (
 	"context"
 	"errors"
+	"slices"
 	"strconv"
 	"testing"
 	"time"
@@ -175,4 +176,34 @@ func TestTheCatchAllIsReplayedToEachDestination(t *testing.T) {
 	_, err = source.Replay(t.Context(), everything, deadletter.ReplayOptions{To: y.queue})
 	require.NoError(t, err)
 	assert.Equal(t, "stray", string(testenv.Take(t, y.url, y.queue).Body))
+}
+
+func TestAConfirmedJobTakesNothingParkedAfterTheCount(t *testing.T) {
+	y := newYard(t)
+	y.park(2)
+	y.publish(y.dlq, amqp091.Publishing{Body: []byte("no parking time")})
+	asOf := time.Now()
+	late := delivery.Record{Queue: y.queue, Reason: "late", Parked: asOf.Add(time.Millisecond)}
+	y.publish(y.dlq, wire.Copy(amqp091.Delivery{}, late))
+	source := y.source()
+	for _, c := range []struct{ count, want int }{{0, 0}, {1, 1}, {3, 2}} {
+		progress, err := source.Purge(t.Context(), everything.Confirmed(c.count, asOf), deadletter.PurgeOptions{})
+		require.NoError(t, err)
+		assert.Equal(t, c.want, progress.Done)
+	}
+	assert.Equal(t, "late", list(t, source, everything)[0].Reason)
+}
+
+func TestTheRateLimitsMatchesAPageAndNotMessagesRead(t *testing.T) {
+	y := newYard(t)
+	y.park(600)
+	source := y.source()
+	var pages []deadletter.Progress
+	options := deadletter.ReplayOptions{Rate: 1, OnProgress: func(p deadletter.Progress) { pages = append(pages, p) }}
+	progress, err := source.Replay(t.Context(), deadletter.Filter{IDs: []string{"m590", "m591"}}, options)
+	require.NoError(t, err)
+	assert.Equal(t, deadletter.Progress{Total: 600, Read: 600, Matched: 2, Done: 2}, progress)
+	assert.Less(t, len(pages), 20)
+	assert.True(t, slices.ContainsFunc(pages, func(p deadletter.Progress) bool { return p.Done == 1 }), "each second's work is settled apart")
+	y.awaitDepth(y.dlq, 598)
 }

@@ -2,20 +2,11 @@ package deadletter
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"iter"
-	"slices"
-
-	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/topology"
 )
-
-const maxPage = 1000
-
-// errEnough ends a scan that has what it came for.
-var errEnough = errors.New("enough")
 
 // Source is one set of dead letters. Its methods stream, in no dependable order, and end
 // after the messages that were there when they began. If its queue does not exist, their
@@ -79,7 +70,7 @@ func (s *Source) Get(ctx context.Context, id string) (Message, error) {
 
 // Count returns how many messages match. With no filter it reads none of a queue's.
 func (s *Source) Count(ctx context.Context, filter Filter) (int, error) {
-	if s.store == nil && filter.selectsAll() {
+	if s.store == nil && filter.SelectsAll() {
 		n, err := s.depth(ctx)
 		if filter.Limit > 0 {
 			n = min(n, filter.Limit)
@@ -113,73 +104,4 @@ func indexes(messages []Message) []int {
 		all[i] = i
 	}
 	return all
-}
-
-// job is what to do with the messages that match.
-type job struct {
-	filter     Filter
-	maxPage    int
-	removes    bool
-	onProgress func(Progress)
-	// act, if set, returns the indexes of the matches that it is done with.
-	act func(matches []Message) (done []int, err error)
-}
-
-func (s *Source) run(ctx context.Context, j job) (Progress, error) {
-	var progress Progress
-	if j.filter.Limit < 0 {
-		return progress, fmt.Errorf("the limit is %d; use a positive number, or 0 for none", j.filter.Limit)
-	}
-	sought := slices.Clone(j.filter.IDs)
-	enough := func() bool {
-		return (j.filter.Limit > 0 && progress.Matched == j.filter.Limit) || (len(j.filter.IDs) > 0 && len(sought) == 0)
-	}
-	scan := Scan{Queue: s.owner, IDs: j.filter.IDs, MaxPage: maxPage, Removes: j.removes}
-	if j.maxPage > 0 {
-		scan.MaxPage = min(j.maxPage, maxPage)
-	}
-	scan.Visit = func(page []amqp091.Delivery, total int) (remove []int, err error) {
-		var matches []Message
-		var places, done []int
-		for i := 0; i < len(page) && !enough(); i++ {
-			progress.Read++
-			if m := s.decode(page[i]); j.filter.matches(&m) {
-				matches, places = append(matches, m), append(places, i)
-				sought = slices.DeleteFunc(sought, func(id string) bool { return id == m.ID })
-				progress.Matched++
-			}
-		}
-		if j.act != nil && len(matches) > 0 {
-			done, err = j.act(matches)
-		}
-		for i := 0; j.removes && i < len(done); i++ {
-			remove = append(remove, places[done[i]])
-		}
-		progress.Total, progress.Done = total, progress.Done+len(done)
-		if j.onProgress != nil {
-			j.onProgress(progress)
-		}
-		if err == nil && enough() {
-			err = errEnough
-		}
-		return remove, err
-	}
-	var err error
-	if s.store != nil {
-		err = s.store.Scan(ctx, scan)
-	} else {
-		err = s.scanQueue(ctx, scan)
-	}
-	if errors.Is(err, errEnough) {
-		err = nil
-	}
-	return progress, err
-}
-
-func (s *Source) decode(d amqp091.Delivery) Message {
-	m := Decode(d)
-	if s.owner != "" {
-		m.Queue = s.owner
-	}
-	return m
 }

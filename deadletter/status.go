@@ -86,13 +86,16 @@ func (s QueueStatus) Parked() int { return s.DLQ.Messages + s.Stored }
 // Status counts the messages of the given work queues, and takes none. With no names it
 // finds every queue that has a tier or a DLQ, which needs the management API ([ErrNoManagement]),
 // and those in the store.
+//
+// It is cheap enough to poll. Without the management API it remembers which tiers and other
+// optional queues were missing, so a new one may take up to five minutes to show.
 func (c *Client) Status(ctx context.Context, queues ...string) (Status, error) {
 	for _, queue := range queues {
 		if err := topology.CheckName(queue); err != nil {
 			return Status{}, fmt.Errorf("the queue's name is %w", err)
 		}
 	}
-	s := survey{Config: c.config, partial: c.management == nil, listed: map[string]listed{}, tiers: map[string][]Tier{}}
+	s := survey{Config: c.config, misses: &c.misses, partial: c.management == nil, listed: map[string]listed{}, tiers: map[string][]Tier{}}
 	var all []listed
 	var err error
 	if c.management != nil {
@@ -135,6 +138,7 @@ var roundDelays, _ = retry.Parse("100ms,200ms,250ms,500ms,1s,2s,3s,4s,5s,8s,10s,
 type survey struct {
 	Config
 	partial bool
+	misses  *misses
 	listed  map[string]listed
 	tiers   map[string][]Tier
 	stored  map[string]int
@@ -150,12 +154,16 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 			_ = s.ch.Close()
 		}
 	}()
-	status := Status{Partial: s.partial, CatchAll: s.parked(s.Scheme.CatchAll().Name), Queues: []QueueStatus{}, Ladder: []Depth{}}
+	status := Status{Partial: s.partial, CatchAll: s.parked(s.optional(s.Scheme.CatchAll().Name)), Queues: []QueueStatus{}, Ladder: []Depth{}}
+	dlq := s.depth
+	if s.Store != nil {
+		dlq = s.optional
+	}
 	for _, queue := range queues {
 		s.err = cmp.Or(s.err, ctx.Err())
 		status.Queues = append(status.Queues, QueueStatus{
 			Depth: s.depth(queue), Tiers: s.tiersOf(queue), Stored: s.stored[queue],
-			Suspects: s.depth(s.Scheme.Suspects(queue).Name), DLQ: s.parked(s.Scheme.DLQ(queue).Name),
+			Suspects: s.optional(s.Scheme.Suspects(queue).Name), DLQ: s.parked(dlq(s.Scheme.DLQ(queue).Name)),
 		})
 	}
 	names := slices.Sorted(maps.Keys(s.listed))
@@ -166,7 +174,7 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 	}
 	for _, name := range names {
 		if strings.HasPrefix(name, ladderPrefix) {
-			if depth := s.depth(name); depth.Messages+depth.Held > 0 {
+			if depth := s.optional(name); depth.Messages+depth.Held > 0 {
 				status.Ladder = append(status.Ladder, depth)
 			}
 		}
@@ -185,7 +193,7 @@ func (s *survey) tiersOf(queue string) []Tier {
 	}
 	tiers := []Tier{}
 	for _, tier := range candidates {
-		if tier.Depth = s.depth(s.Scheme.Tier(queue, tier.Delay, tier.Priority).Name); tier.Exists {
+		if tier.Depth = s.optional(s.Scheme.Tier(queue, tier.Delay, tier.Priority).Name); tier.Exists {
 			tiers = append(tiers, tier)
 		}
 	}
@@ -194,10 +202,21 @@ func (s *survey) tiersOf(queue string) []Tier {
 }
 
 // parked counts the messages that a reader has in hand too, where it can.
-func (s *survey) parked(name string) Depth {
-	depth := s.depth(name)
+func (s *survey) parked(depth Depth) Depth {
 	if depth.Consumers > 0 {
-		depth.Messages = max(depth.Messages, s.listed[name].Messages)
+		depth.Messages = max(depth.Messages, s.listed[depth.Name].Messages)
+	}
+	return depth
+}
+
+// optional is the depth of a queue that may well not exist.
+func (s *survey) optional(name string) Depth {
+	if s.misses.recent(name) {
+		return Depth{Name: name}
+	}
+	depth := s.depth(name)
+	if s.partial && s.err == nil {
+		s.misses.note(name, depth.Exists)
 	}
 	return depth
 }

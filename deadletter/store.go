@@ -21,11 +21,12 @@ type Scan struct {
 	Queue string
 	// IDs, if set, lets a store leave out messages that have none of them as ID or UUID.
 	IDs []string
-	// MaxPage is the most messages in one page.
-	MaxPage int
+	// A page ends at MaxPage messages, or with the one that brings its bodies to MaxBytes.
+	MaxPage, MaxBytes int
 	// Removes says that Visit may remove messages, so no other such scan may have the same ones.
 	Removes bool
-	// Visit is given each page and the number of messages in all. Those at the indexes that it
-	// returns must be removed even if it also fails or the context has ended. An error ends the scan.
-	Visit func(page []amqp091.Delivery, total int) (remove []int, err error)
+	// Visit is given each page and the number of messages in all. It may see only the first one or
+	// more, and the next page must then start with the rest. Those at the indexes in remove must
+	// be removed even if it also fails or the context has ended. An error ends the scan.
+	Visit func(page []amqp091.Delivery, total int) (seen int, remove []int, err error)
 }

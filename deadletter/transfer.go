@@ -13,15 +13,12 @@ import (
 
 	"github.com/millpond-go/millpond/internal/archive"
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/topology"
 )
 
-const (
-	usualFrameSize = 128 << 10
-	// A quorum queue younger than this can vanish in a broker crash, confirmed messages and all.
-	safeAge = time.Second
-)
+const usualFrameSize = 128 << 10
 
 // MarshalJSON writes the message as one line of an export file; docs/operating.md describes it.
 func (m Message) MarshalJSON() ([]byte, error) {
@@ -105,7 +102,7 @@ func eachPage(ctx context.Context, file io.ReadSeeker, use func([]amqp091.Delive
 	var page []amqp091.Delivery
 	size := 0
 	err := archive.Read(file, func(number int, d amqp091.Delivery) error {
-		m := Decode(d)
+		m := decode(d)
 		p, err := m.resting(wire.ParkedBudget(usualFrameSize))
 		if err != nil {
 			return fmt.Errorf("line %d: %w", number, err)
@@ -139,7 +136,7 @@ func (s *Source) prepare(ctx context.Context) error {
 	if err := topology.Declare(conn, plan); err != nil {
 		return err
 	}
-	time.Sleep(safeAge)
+	time.Sleep(quorum.SafeAge)
 	return topology.Exists(conn, plan)
 }
 

@@ -43,13 +43,13 @@ type Depths struct {
 }
 
 // NewDepths returns a collector that is not yet registered. Give client the management
-// API's URL if you can: without it, held messages are unseen and a new tier may take 15 minutes to show.
+// API's URL if you can: without it, held messages are unseen and a new tier may take five minutes to show.
 func NewDepths(client *deadletter.Client, config DepthConfig) *Depths {
 	config.Queues = slices.Compact(slices.Sorted(slices.Values(config.Queues))) // a repeat would fail the whole scrape
 	config.Timeout = cmp.Or(config.Timeout, 3*time.Second)
 	config.Logger = cmp.Or(config.Logger, slog.Default())
 	return &Depths{config: config, watcher: &watch.Watcher{
-		Client: client, Queues: config.Queues, MaxAge: cmp.Or(config.MaxAge, 10*time.Second), MaxSurveyGap: 15 * time.Minute,
+		Client: client, Queues: config.Queues, MaxAge: cmp.Or(config.MaxAge, 10*time.Second),
 	}}
 }
 

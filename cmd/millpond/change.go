@@ -1,10 +1,12 @@
 package main
 
 import (
+	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"math"
-	"slices"
+	"time"
 
 	"github.com/spf13/cobra"
 
@@ -52,15 +54,18 @@ Each is removed only once the broker has confirmed its copy.`,
 }
 
 func (a *app) purgeCommand() *cobra.Command {
-	c := change{question: "Delete %s from %s for good?", doing: "deleting", did: "deleted"}
+	c := change{question: "Purge %s from %s for good?", doing: "purging", did: "purged"}
 	c.apply = func(ctx context.Context, dryRun bool, onProgress func(deadletter.Progress)) (deadletter.Progress, error) {
 		return c.Purge(ctx, c.filter, deadletter.PurgeOptions{DryRun: dryRun, OnProgress: onProgress})
 	}
 	return a.onChange(&cobra.Command{
 		Use:   "purge QUEUE [ID...]",
-		Short: "Delete parked messages for good",
+		Short: "Purge parked messages for good",
 		Example: `  millpond dlq purge orders --until 30d
-  millpond dlq export orders -o orders.jsonl && millpond dlq purge orders --all`,
+
+  # Keep a copy. Give both the same past time, so that nothing parked in between is purged.
+  millpond dlq export orders --until '2026-01-31 09:00' -o orders.jsonl &&
+    millpond dlq purge orders --until '2026-01-31 09:00'`,
 	}, &c)
 }
 
@@ -71,41 +76,36 @@ func (a *app) onChange(cmd *cobra.Command, c *change) *cobra.Command {
 	cmd.Flags().BoolVarP(&c.yes, "yes", "y", false, "do not ask")
 	cmd.Flags().BoolVar(&c.dryRun, "dry-run", false, "only count")
 	return a.onSource(cmd, &c.selection, func(ctx context.Context, ids []string) error {
-		if c.filter.IDs = slices.Compact(slices.Sorted(slices.Values(ids))); !c.all && !c.narrowed() && c.filter.Limit == 0 {
+		if c.filter.IDs = ids; !c.all && c.filter.SelectsAll() && c.filter.Limit == 0 {
 			return usagef("say which messages: give IDs, a filter such as --cause, or --all")
 		}
-		limited := c.filter.Limit > 0
-		if c.dryRun || !c.yes {
-			n, err := a.count(ctx, c)
-			switch {
-			case err != nil:
-				return err
-			case c.dryRun:
-				_, err = fmt.Fprintf(a.stdout, "%s would be %s.\n", messages(n), c.did)
-				return err
-			case n == 0:
-				a.sayNone(&c.selection)
-				return c.missing(0)
-			}
-			if err := a.confirm(ctx, fmt.Sprintf(c.question, messages(n), "the dead letters of "+safe(c.queue))); err != nil {
-				return err
-			}
-			c.filter.Limit = n // not those parked while the question stood
+		if c.yes && !c.dryRun {
+			return a.carryOut(ctx, c)
 		}
-		update, end := a.progress(c.doing)
-		progress, err := c.apply(ctx, false, update)
-		if end(); err == nil || progress.Read > 0 {
-			fmt.Fprintf(a.stdout, "%s %s.\n", messages(progress.Done), c.did)
-		}
-		if err != nil || limited {
+		asOf := time.Now()
+		n, err := a.count(ctx, c)
+		if err != nil && !errors.Is(err, deadletter.ErrNotFound) {
 			return err
 		}
-		return c.missing(progress.Matched)
+		missing := err // the IDs that were found are dealt with first
+		switch {
+		case c.dryRun:
+			_, err = fmt.Fprintf(a.stdout, "%s would be %s.\n", messages(n), c.did)
+			return cmp.Or(err, missing)
+		case n == 0:
+			a.sayNone(&c.selection)
+			return missing
+		}
+		if err := a.confirm(ctx, fmt.Sprintf(c.question, messages(n), "the dead letters of "+safe(c.queue))); err != nil {
+			return err
+		}
+		c.filter = c.filter.Confirmed(n, asOf)
+		return cmp.Or(a.carryOut(ctx, c), missing)
 	})
 }
 
 func (a *app) count(ctx context.Context, c *change) (int, error) {
-	if !c.narrowed() {
+	if c.filter.SelectsAll() {
 		return c.Count(ctx, c.filter)
 	}
 	update, end := a.progress("counting")
@@ -114,9 +114,11 @@ func (a *app) count(ctx context.Context, c *change) (int, error) {
 	return progress.Matched, err
 }
 
-func (c *change) missing(matched int) error {
-	if n := len(c.filter.IDs); matched < n {
-		return fmt.Errorf("%w: %d of the %d IDs matched", deadletter.ErrNotFound, matched, n)
+func (a *app) carryOut(ctx context.Context, c *change) error {
+	update, end := a.progress(c.doing)
+	progress, err := c.apply(ctx, false, update)
+	if end(); err == nil || progress.Read > 0 {
+		fmt.Fprintf(a.stdout, "%s %s.\n", messages(progress.Done), c.did)
 	}
-	return nil
+	return err
 }

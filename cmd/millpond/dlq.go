@@ -71,13 +71,8 @@ func (a *app) onSource(cmd *cobra.Command, s *selection, run func(ctx context.Co
 	return cmd
 }
 
-// check refuses empty values. From an unset shell variable, one would select everything.
+// check refuses an empty argument, as from an unset shell variable, and a limit that would mean none.
 func (s *selection) check(cmd *cobra.Command, args []string) error {
-	for _, name := range []string{"cause", "handler", "error", "work-queue", "to", "table", "url"} {
-		if flag := cmd.Flag(name); flag != nil && flag.Changed && flag.Value.String() == "" {
-			return usagef("--%s is empty", name)
-		}
-	}
 	for _, arg := range args {
 		if arg == "" {
 			return usagef("an argument is empty")
@@ -98,12 +93,6 @@ func (s *selection) filterFlags(cmd *cobra.Command) {
 	flags.Var((*moment)(&s.filter.Since), "since", "only what was parked since: 2h (ago), 2006-01-02, '2006-01-02 15:04' or RFC 3339")
 	flags.Var((*moment)(&s.filter.Until), "until", "only what was parked before; as --since")
 	flags.IntVar(&s.filter.Limit, "limit", 0, "stop after `N` messages")
-}
-
-// narrowed reports whether anything but a limit selects.
-func (s *selection) narrowed() bool {
-	f := s.filter
-	return len(f.IDs) > 0 || f.Cause+f.Handler+f.Error+f.Queue != "" || !f.Since.IsZero() || !f.Until.IsZero()
 }
 
 // moment is a time as a flag. One with no zone is local, as in the tables.

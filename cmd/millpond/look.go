@@ -54,7 +54,7 @@ func (a *app) listCommand() *cobra.Command {
 }
 
 func (a *app) sayNone(s *selection) {
-	if s.narrowed() {
+	if !s.filter.SelectsAll() {
 		fmt.Fprintln(a.stderr, "No parked message matches.")
 	} else {
 		fmt.Fprintln(a.stderr, "Nothing is parked.")

@@ -6,7 +6,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"os"
 	"os/signal"
 	"syscall"
@@ -33,11 +32,11 @@ func main() {
 	context.AfterFunc(ctx, stop) // a second Ctrl-C ends the process at once
 	// `list | head` must not kill it with messages in hand.
 	signal.Ignore(syscall.SIGPIPE)
-	os.Exit(run(ctx, os.Args[1:], os.Stdin, os.Stdout, os.Stderr))
+	a := &app{stdin: os.Stdin, stdout: os.Stdout, stderr: os.Stderr, interactive: isTerminal(os.Stdin)}
+	os.Exit(a.run(ctx, os.Args[1:]))
 }
 
-func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.Writer) int {
-	a := &app{stdin: stdin, stdout: stdout, stderr: stderr}
+func (a *app) run(ctx context.Context, args []string) int {
 	defer a.close()
 	root := a.root()
 	root.SetArgs(args)
@@ -46,14 +45,14 @@ func run(ctx context.Context, args []string, stdin io.Reader, stdout, stderr io.
 		return 0
 	}
 	if ctx.Err() != nil && errors.Is(err, context.Canceled) {
-		fmt.Fprintln(stderr, "millpond: interrupted; nothing was lost")
+		fmt.Fprintln(a.stderr, "millpond: interrupted; nothing was lost")
 		return exitInterrupted
 	}
-	fmt.Fprintln(stderr, "millpond:", safeLines(hideLogins(err.Error())))
+	fmt.Fprintln(a.stderr, "millpond:", safeLines(hideLogins(err.Error())))
 	_, usage := errors.AsType[usageError](err)
 	switch {
 	case usage || !a.started:
-		fmt.Fprintf(stderr, "See `%s --help`.\n", cmd.CommandPath())
+		fmt.Fprintf(a.stderr, "See `%s --help`.\n", cmd.CommandPath())
 		return exitUsage
 	case errors.Is(err, deadletter.ErrPartial):
 		return exitPartial

@@ -3,9 +3,12 @@ package main
 import (
 	"bytes"
 	"encoding/json"
+	"errors"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"testing"
+	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/stretchr/testify/assert"
@@ -21,16 +24,26 @@ const parked = `{"version":1,"headers":{"reason_poisoned":"order 1 \u001b[2J\u00
 `
 
 type shell struct {
-	t     *testing.T
-	flags []string
-	stdin string
+	t      *testing.T
+	flags  []string
+	stdin  string
+	person person
 }
+
+// person answers a question, and may do things first.
+type person func() string
+
+func (p person) Read(into []byte) (int, error) { return copy(into, p()+"\n"), nil }
 
 // expect runs a command line, checks its exit code, and returns all that it printed.
 func (s shell) expect(code int, args ...string) string {
 	s.t.Helper()
 	var out bytes.Buffer
-	got := run(s.t.Context(), append(args, s.flags...), strings.NewReader(s.stdin), &out, &out)
+	a := &app{stdin: strings.NewReader(s.stdin), stdout: &out, stderr: &out}
+	if s.person != nil {
+		a.stdin, a.interactive = s.person, true
+	}
+	got := a.run(s.t.Context(), append(args, s.flags...))
 	require.Equal(s.t, code, got, "millpond %q:\n%s", args, &out)
 	return out.String()
 }
@@ -58,6 +71,10 @@ func TestAnIncidentFromStatusToPurge(t *testing.T) {
 	assert.Equal(t, `{"a":1}`, sh.expect(0, "dlq", "show", queue, "m2", "--body"))
 	sh.expect(exitNotFound, "dlq", "show", queue, "m4")
 
+	for _, args := range [][]string{{"list"}, {"export"}, {"purge", "--dry-run"}, {"replay", "--dry-run"}} {
+		assert.Contains(t, sh.expect(exitNotFound, append([]string{"dlq", args[0], queue, "m1", "m4"}, args[1:]...)...), `no such message: ["m4"]`)
+	}
+
 	file := filepath.Join(t.TempDir(), "export.jsonl")
 	sh.expect(0, "dlq", "export", queue, "-o", file)
 	assert.Contains(t, sh.expect(exitFailed, "dlq", "export", queue, "-o", file), "exists")
@@ -65,10 +82,10 @@ func TestAnIncidentFromStatusToPurge(t *testing.T) {
 
 	sh.expect(exitUsage, "dlq", "purge", queue, "--yes")
 	sh.expect(exitUsage, "dlq", "purge", queue, "--all", "--yes", "--error", "")
-	assert.Contains(t, sh.expect(exitUsage, "dlq", "purge", queue, "--all"), "Delete 3 messages")
+	assert.Contains(t, sh.expect(exitUsage, "dlq", "purge", queue, "--all"), "Purge 3 messages")
 	assert.Equal(t, "2 messages would be replayed.\n", sh.expect(0, "dlq", "replay", queue, "--error", "timeout", "--dry-run"))
 	assert.Equal(t, "2 messages replayed.\n", sh.expect(0, "dlq", "replay", queue, "--error", "timeout", "--yes"))
-	assert.Contains(t, sh.expect(exitNotFound, "dlq", "purge", queue, "m1", "m2", "--yes"), "1 message deleted.")
+	assert.Contains(t, sh.expect(exitNotFound, "dlq", "purge", queue, "m1", "m2", "--yes"), "1 message purged.")
 	assert.Equal(t, "Nothing is parked.\n", sh.expect(0, "dlq", "list", queue))
 	assert.Equal(t, 2, testenv.Depth(t, url, queue))
 }
@@ -86,7 +103,7 @@ func TestTheTableIsChosenByFlags(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, table.CreateTable(t.Context()))
 	sh.expect(0, "dlq", "import", "orders")
-	assert.Equal(t, "2 messages deleted.\n", sh.expect(0, "dlq", "purge", "orders", "--error", "timeout", "--yes"))
+	assert.Equal(t, "2 messages purged.\n", sh.expect(0, "dlq", "purge", "orders", "--error", "timeout", "--yes"))
 	assert.Contains(t, sh.expect(0, "dlq", "show", "orders", "m1"), "gone")
 }
 
@@ -119,4 +136,53 @@ func TestBadUsageIsNamedAndNoPasswordIsShown(t *testing.T) {
 		assert.NotContains(t, out, "hunter2")
 	}
 	assert.NotContains(t, sh.expect(exitFailed, "status", "orders")+sh.expect(0, "--help"), "hunter2")
+}
+
+func TestAPurgeSparesWhatWasParkedWhileTheQuestionStood(t *testing.T) {
+	t.Parallel()
+	queue := testenv.Name(t)
+	sh := shell{t: t, flags: []string{"--url", testenv.AMQPURL(t)}, stdin: parked}
+	sh.expect(0, "dlq", "import", queue)
+	other := sh
+	sh.person = func() string {
+		other.expect(0, "dlq", "purge", queue, "m1", "--yes")
+		other.stdin = `{"version":1,"headers":{"millpond-parked":"` + time.Now().Format(time.RFC3339Nano) + `"},"body":"newcomer"}`
+		other.expect(0, "dlq", "import", queue)
+		return "y"
+	}
+	assert.Regexp(t, `Purge 3 messages .* 2 messages purged`, sh.expect(0, "dlq", "purge", queue, "--all"))
+	assert.Contains(t, sh.expect(0, "dlq", "list", queue, "--json"), "newcomer")
+}
+
+func TestThePurgeExampleExportsAllThatItPurges(t *testing.T) {
+	help := shell{t: t}.expect(0, "dlq", "purge", "--help")
+	times := regexp.MustCompile(`export orders --until '(.+)' -o \S+ &&\s+millpond dlq purge orders --until '(.+)'`).FindStringSubmatch(help)
+	require.NotNil(t, times, help)
+	var exported, purged moment
+	require.NoError(t, errors.Join(exported.Set(times[1]), purged.Set(times[2])))
+	assert.Equal(t, exported, purged)
+}
+
+func TestAnEmptyFlagIsRefused(t *testing.T) {
+	t.Setenv("AMQP_URL", "")
+	for line, flags := range map[string]string{
+		"dlq purge orders --all --yes": "postgres-url schema table dlq-name prefix management-url backoff cause",
+		"topology export orders":       "vhost exit",
+		"ui":                           "host listen",
+	} {
+		for flag := range strings.FieldsSeq(flags) {
+			assert.Contains(t, shell{t: t}.expect(exitUsage, append(strings.Fields(line), "--"+flag, "")...), "--"+flag+" is empty")
+		}
+	}
+}
+
+func TestABodyOnATerminalStaysSmall(t *testing.T) {
+	deep := strings.Repeat("[", 9000) + strings.Repeat("]", 9000)
+	assert.True(t, readable([]byte(deep)) == deep, "not indented")
+	assert.Equal(t, "{\n  \"a\": 1\n}", readable([]byte(`{"a":1}`)))
+	for _, unit := range []string{"a", "\x00"} {
+		shown := readable(bytes.Repeat([]byte(unit), 1<<20))
+		assert.Less(t, len(shown), 100<<10)
+		assert.Contains(t, shown, "redirect --body")
+	}
 }

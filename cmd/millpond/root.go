@@ -7,10 +7,12 @@ import (
 	"os"
 	"runtime/debug"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5/pgxpool"
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/pgtable"
@@ -23,6 +25,7 @@ const databaseTimeout = 10 * time.Second
 type app struct {
 	stdin          io.Reader
 	stdout, stderr io.Writer
+	interactive    bool // stdin is a terminal
 
 	config      deadletter.Config
 	table       pgtable.Config
@@ -47,7 +50,12 @@ Exit codes: 0 done, 1 failed, 2 bad usage, 3 partial because someone else was re
   millpond dlq summary orders
   millpond dlq replay orders --error timeout --rate 100`,
 		SilenceErrors: true, SilenceUsage: true,
-		PersistentPreRunE: func(*cobra.Command, []string) error { return a.settle() },
+		PersistentPreRunE: func(cmd *cobra.Command, _ []string) error {
+			if err := refuseEmpty(cmd.Flags()); err != nil {
+				return err
+			}
+			return a.settle()
+		},
 	}
 	if build, ok := debug.ReadBuildInfo(); ok {
 		root.Version = build.Main.Version
@@ -87,6 +95,20 @@ func (a *app) tableFlags(cmd *cobra.Command) {
 func (a *app) lookFlags(cmd *cobra.Command) {
 	a.tableFlags(cmd)
 	cmd.PersistentFlags().BoolVar(&a.config.NoDeliveryLimit, "no-delivery-limit", false, "vouch that the queue has no delivery limit, so that looking never writes to it")
+}
+
+// refuseEmpty keeps an unset shell variable from selecting the default target, or every message.
+func refuseEmpty(flags *pflag.FlagSet) (err error) {
+	flags.Visit(func(flag *pflag.Flag) {
+		values := []string{flag.Value.String()}
+		if list, ok := flag.Value.(pflag.SliceValue); ok {
+			values = list.GetSlice()
+		}
+		if strings.HasPrefix(flag.Value.Type(), "string") && (len(values) == 0 || slices.Contains(values, "")) {
+			err = usagef("--%s is empty", flag.Name)
+		}
+	})
+	return err
 }
 
 func (a *app) settle() error {

@@ -1,23 +1,16 @@
 package main
 
 import (
-	"bytes"
 	"context"
-	"encoding/hex"
 	"encoding/json"
 	"fmt"
-	"maps"
-	"slices"
 	"strings"
-	"unicode/utf8"
 
 	"github.com/spf13/cobra"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/wire"
+	"github.com/millpond-go/millpond/internal/display"
 )
-
-const maxShownBody = 64 << 10
 
 func (a *app) showCommand() *cobra.Command {
 	var s selection
@@ -52,18 +45,10 @@ func (a *app) showCommand() *cobra.Command {
 
 func (a *app) printMessage(m deadletter.Message) error {
 	table := newTable(a.stdout)
-	for _, field := range [][2]string{
-		{"ID", m.ID}, {"UUID", m.UUID}, {"Queue", m.Queue}, {"Handler", m.Handler}, {"Topic", m.Topic},
-		{"Exchange", m.Exchange}, {"Routing key", m.RoutingKey}, {"Retries", fmt.Sprint(m.Retries)},
-		{"First failed", when(m.FirstFailed)}, {"Parked", when(m.Parked)}, {"Cause key", m.CauseKey()},
-		{"Content type", m.ContentType}, {"Encoding", m.ContentEncoding}, {"Correlation ID", m.CorrelationId},
-		{"Message ID", m.MessageId}, {"Reply to", m.ReplyTo}, {"Type", m.Type}, {"App ID", m.AppId}, {"User ID", m.UserId},
-		{"Expiration", m.Expiration}, {"Timestamp", when(m.Timestamp)}, {"Priority", fmt.Sprint(m.Priority)},
-	} {
-		if field[1] != "" && field[1] != "-" {
-			fmt.Fprintf(table, "%s\t%s\n", field[0], safe(field[1]))
-		}
+	for _, field := range display.Properties(m, when) {
+		fmt.Fprintf(table, "%s\t%s\n", field.Name, safe(field.Value))
 	}
+	fmt.Fprintf(table, "Retries\t%d\nFirst failed\t%s\nParked\t%s\nCause key\t%s\n", m.Retries, when(m.FirstFailed), when(m.Parked), m.CauseKey())
 	if len(m.History) > 0 {
 		fmt.Fprintln(table, "\nHistory")
 	}
@@ -73,35 +58,23 @@ func (a *app) printMessage(m deadletter.Message) error {
 	if len(m.Headers) > 0 {
 		fmt.Fprintln(table, "\nHeaders")
 	}
-	for _, key := range slices.Sorted(maps.Keys(m.Headers)) {
-		fmt.Fprintf(table, "  %s\t%s\t%s\n", safe(key), typeName(m.Headers[key]), safe(wire.Text(m.Headers[key])))
+	for _, header := range display.Headers(m) {
+		fmt.Fprintf(table, "  %s\t%s\t%s\n", safe(header.Name), header.Type, safe(header.Value))
 	}
 	if err := table.Flush(); err != nil {
 		return err
 	}
-	body := readable(m.Body[:min(len(m.Body), maxShownBody)])
-	if len(m.Body) > maxShownBody {
-		body += "\n… --body prints all of it"
-	}
-	_, err := fmt.Fprintf(a.stdout, "\nReason\n%s\n\nBody (%d bytes)\n%s\n", indent(safeLines(m.Reason)), len(m.Body), indent(body))
+	_, err := fmt.Fprintf(a.stdout, "\nReason\n%s\n\nBody (%d bytes)\n%s\n", indent(safeLines(m.Reason)), len(m.Body), indent(readable(m.Body)))
 	return err
 }
 
 func indent(text string) string { return "  " + strings.ReplaceAll(text, "\n", "\n  ") }
 
-var typeNames = strings.NewReplacer("[]uint8", "bytes", "[]interface {}", "array", "amqp091.Table", "table",
-	"amqp091.Decimal", "decimal", "time.Time", "timestamp", "<nil>", "void")
-
-func typeName(value any) string { return typeNames.Replace(fmt.Sprintf("%T", value)) }
-
-func readable(body []byte) string {
-	var indented bytes.Buffer
-	switch start := body[:min(len(body), 512)]; {
-	case json.Indent(&indented, body, "", "  ") == nil:
-		return safeLines(indented.String())
-	// The last few bytes of the sample may be part of a character.
-	case bytes.IndexByte(start, 0) >= 0 || len(bytes.ToValidUTF8(start, nil)) <= len(start)-utf8.UTFMax:
-		return strings.TrimSuffix(hex.Dump(body), "\n")
+func readable(payload []byte) string {
+	body := display.FormatBody(payload)
+	text := safeLines(strings.TrimSuffix(body.Text, "\n"))
+	if body.Cut {
+		text += "\n… for all of it, redirect --body to a file or a pipe"
 	}
-	return safeLines(string(body))
+	return text
 }

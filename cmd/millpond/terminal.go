@@ -136,7 +136,7 @@ func (a *app) progress(label string) (update func(deadletter.Progress), end func
 }
 
 func (a *app) confirm(ctx context.Context, question string) error {
-	if !isTerminal(a.stdin) {
+	if !a.interactive {
 		return usagef("%s There is no terminal to ask on; add --yes", question)
 	}
 	fmt.Fprintf(a.stderr, "%s [y/N] ", question)

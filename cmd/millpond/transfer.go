@@ -68,7 +68,7 @@ replay them. The whole file is checked before anything is sent.`,
 		Args: cobra.RangeArgs(1, 2),
 	}
 	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "only check the file and count")
-	cmd.Flags().BoolP("yes", "y", false, "accepted for scripts; an import deletes nothing, so it never asks")
+	cmd.Flags().BoolP("yes", "y", false, "accepted for scripts; an import removes nothing, so it never asks")
 	return a.onSource(cmd, &s, func(ctx context.Context, args []string) error {
 		file, err := a.input(ctx, args)
 		if err != nil {

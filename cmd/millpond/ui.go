@@ -49,10 +49,10 @@ Off loopback it needs a password, in $` + passwordVariable + `.`,
 		},
 	}
 	flags := cmd.Flags()
-	flags.StringVar(&serve.Addr, "listen", console.DefaultAddr, "the `HOST:PORT` to listen on")
+	flags.StringVar(&serve.Addr, "listen", "", "the `HOST:PORT` to listen on (default 127.0.0.1:8672)")
 	flags.StringVar(&serve.User, "user", "millpond", "the user `NAME` that goes with the password")
 	flags.StringSliceVar(&config.Hosts, "host", nil, "host `NAMES` to answer to, besides localhost and IP addresses")
-	flags.BoolVar(&config.ReadOnly, "read-only", false, "turn off replay and delete")
+	flags.BoolVar(&config.ReadOnly, "read-only", false, "turn off replay and purge")
 	a.lookFlags(cmd)
 	return cmd
 }

@@ -21,12 +21,12 @@ type Config struct {
 	// Queues are the only work queues that the console shows or touches. Empty means all
 	// that the client can find, which takes the management API or a store.
 	Queues []string
-	// ReadOnly turns off replay and delete.
+	// ReadOnly turns off replay and purge.
 	ReadOnly bool
 	// Hosts are the host names that the console answers to, besides localhost and IP
 	// addresses. It refuses any other, as a guard against DNS rebinding.
 	Hosts []string
-	// Logger gets a line when a replay or a delete starts and ends. Nil means slog.Default().
+	// Logger gets a line when a replay or a purge starts and ends. Nil means slog.Default().
 	Logger *slog.Logger
 }
 
@@ -65,7 +65,7 @@ func New(client *deadletter.Client, config Config) (*Console, error) {
 	config.Logger = cmp.Or(config.Logger, slog.Default())
 	c := &Console{
 		client: client, config: config, looks: map[selection]*look{}, jobs: map[string]*job{},
-		watcher: &watch.Watcher{Client: client, Queues: config.Queues, MaxAge: time.Second, MaxSurveyGap: time.Minute},
+		watcher: &watch.Watcher{Client: client, Queues: config.Queues, MaxAge: time.Second},
 	}
 	c.life, c.end = context.WithCancel(context.Background())
 	c.handler = guard(http.HandlerFunc(c.route), config.Hosts)
@@ -75,7 +75,7 @@ func New(client *deadletter.Client, config Config) (*Console, error) {
 // ServeHTTP implements http.Handler.
 func (c *Console) ServeHTTP(w http.ResponseWriter, r *http.Request) { c.handler.ServeHTTP(w, r) }
 
-// Close stops any replay or delete and waits for it. What it had not reached stays parked.
+// Close stops any replay or purge and waits for it. What it had not reached stays parked.
 // The client stays open.
 func (c *Console) Close() error {
 	c.mu.Lock()

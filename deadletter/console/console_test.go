@@ -81,7 +81,7 @@ func TestTheGuards(t *testing.T) {
 	s.Park("orders", 2, declined)
 	open := s.Serve(console.Config{Queues: []string{"orders"}, Hosts: []string{"Ops.example.com"}})
 	readOnly := s.Serve(console.Config{ReadOnly: true})
-	const purge = "?queue=orders&view=delete"
+	const purge = "?queue=orders&view=purge"
 
 	for name, c := range map[string]struct {
 		method, link, form, host, site string
@@ -99,7 +99,8 @@ func TestTheGuards(t *testing.T) {
 		"an unlisted queue":   {method: "GET", link: open + "?queue=private", status: 404, text: "no queue named"},
 		"an unknown queue":    {method: "GET", link: readOnly + "?queue=nope", status: 404, text: "no queue named"},
 		"no count":            {method: "POST", link: open + purge, form: "count=0", status: 400, text: "whole number"},
-		"no rate":             {method: "POST", link: open + "?queue=orders&view=replay", form: "count=2&rate=NaN", status: 400, text: "per second"},
+		"no time of counting": {method: "POST", link: open + purge, form: "count=2", status: 400, text: "RFC 3339"},
+		"no rate":             {method: "POST", link: open + "?queue=orders&view=replay", form: "count=2&rate=NaN&asof=2100-01-01T00:00:00Z", status: 400, text: "per second"},
 		"a bad time":          {method: "POST", link: open + purge + "&within=lately", form: "count=2", status: 400, text: "30m"},
 		"a file not an asset": {method: "GET", link: open + "?asset=../templates/job.html", status: 404},
 		"another method":      {method: "DELETE", link: open + purge, status: 405},
@@ -113,7 +114,7 @@ func TestTheGuards(t *testing.T) {
 		assert.Contains(t, response.Header.Get("Content-Security-Policy"), "default-src 'none'", name)
 	}
 	page := await(t, readOnly+"?queue=orders", "card # declined", "2 messages", "Read-only")
-	assert.NotRegexp(t, "view=(replay|delete)", page)
+	assert.NotRegexp(t, "view=(replay|purge)", page)
 	s.AwaitDepth("orders.dlq", 2)
 
 	_, err := console.New(s.Client, console.Config{Hosts: []string{"https://ops.example.com"}})
@@ -136,12 +137,13 @@ func TestConcurrentPagesAreAllWhole(t *testing.T) {
 	visitors.Wait()
 }
 
-func TestDeleteSparesWhatWasParkedAfterTheCount(t *testing.T) {
+func TestAPurgeSparesWhatWasParkedAfterTheCount(t *testing.T) {
 	t.Parallel()
 	s := scene.New(t, "orders")
-	s.Park("orders", 3, declined)
+	s.Park("orders", 2, declined)
+	s.Fill("orders.dlq", 1, func(int) amqp091.Publishing { return amqp091.Publishing{} }) // with no parking time
 	root := s.Serve(console.Config{})
-	link := root + "?queue=orders&view=delete"
+	link := root + "?queue=orders&view=purge"
 	form := formOf(await(t, link, "Delete 3 messages?"))
 
 	s.Park("orders", 1, func(int) scene.Letter { return scene.Letter{UUID: "newcomer", Reason: "boom"} })
@@ -159,7 +161,7 @@ func TestASlowReplayRunsAloneAndStopsWithNothingLost(t *testing.T) {
 	s.Park("orders", 200, declined)
 	root := s.Serve(console.Config{})
 	replay := func() int {
-		response, _ := send(t, request(t, http.MethodPost, root+"?queue=orders&view=replay", "count=200&rate=2"))
+		response, _ := send(t, request(t, http.MethodPost, root+"?queue=orders&view=replay", "count=200&rate=2&asof=2100-01-01T00:00:00Z"))
 		return response.StatusCode
 	}
 	require.Equal(t, http.StatusOK, replay())
@@ -196,6 +198,7 @@ func TestAwkwardBodiesMakeSmallPagesAndWholeDownloads(t *testing.T) {
 		assert.True(t, download == body[0], id)
 		assert.Equal(t, "application/octet-stream", response.Header.Get("Content-Type"))
 	}
+	await(t, root+"?id=gone&queue="+url.QueryEscape(queue), "No parked message matches")
 	await(t, root+"?view=message&message=gone&queue="+url.QueryEscape(queue), "not parked here")
 }
 

@@ -17,10 +17,10 @@ type action string
 
 const (
 	replay action = "replay"
-	purge  action = "delete"
+	purge  action = "purge"
 )
 
-// job is a replay or a delete. Console.mu guards it.
+// job is a replay or a purge. Console.mu guards it.
 type job struct {
 	Action   action
 	Count    int // what the user agreed to
@@ -45,14 +45,16 @@ func parseOrder(r *http.Request, s selection) (order, error) {
 	bad := func(field, want string) (order, error) {
 		return o, refusal{http.StatusBadRequest, fmt.Sprintf("The %s is %q; it must be %s.", field, r.PostFormValue(field), want)}
 	}
-	var err error
-	if o.filter.Limit, err = strconv.Atoi(r.PostFormValue("count")); err != nil || o.filter.Limit < 1 {
+	count, err := strconv.Atoi(r.PostFormValue("count"))
+	if err != nil || count < 1 {
 		return bad("count", "a whole number from 1")
 	}
-	if until := r.PostFormValue("until"); until != "" {
-		if o.filter.Until, err = time.Parse(time.RFC3339Nano, until); err != nil {
-			return bad("until", "a time in RFC 3339")
+	if s.Message == "" { // one message's ID already covers its time of parking
+		asOf, err := time.Parse(time.RFC3339Nano, r.PostFormValue("asof"))
+		if err != nil {
+			return bad("asof", "a time in RFC 3339")
 		}
+		o.filter = o.filter.Confirmed(count, asOf)
 	}
 	if o.action == replay {
 		if o.rate, err = strconv.ParseFloat(r.PostFormValue("rate"), 64); err != nil || !(o.rate > 0) || math.IsInf(o.rate, 0) {
@@ -103,7 +105,7 @@ func (c *Console) runJob(ctx context.Context, j *job, o order, s selection) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	j.Progress, j.Running = progress, false
-	if j.Stopped = errors.Is(err, context.Canceled); !j.Stopped {
+	if j.Stopped = errors.Is(err, context.Canceled); !j.Stopped && !errors.Is(err, deadletter.ErrNotFound) { // the page tells of a shortfall
 		j.Err = err
 	}
 }

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/display"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -117,7 +118,7 @@ func (l *look) read(ctx context.Context, source *deadletter.Source, s selection)
 	} else {
 		l.Messages, l.Err = list(ctx, source, s)
 	}
-	if errors.Is(l.Err, topology.ErrMissing) { // nothing was ever parked
+	if errors.Is(l.Err, topology.ErrMissing) || errors.Is(l.Err, deadletter.ErrNotFound) { // an empty answer
 		l.Err = nil
 	}
 	l.At = time.Now()
@@ -138,7 +139,7 @@ func list(ctx context.Context, source *deadletter.Source, s selection) (messages
 			return messages, err
 		}
 		size := len(m.Body)
-		if size > maxTextShown && s.Message == "" {
+		if size > display.MaxText && s.Message == "" {
 			m = deadletter.Message{ID: m.ID, UUID: m.UUID, Reason: m.Reason, Retries: m.Retries, Parked: m.Parked}
 		}
 		messages = append(messages, listed{m, size})

@@ -71,26 +71,26 @@ type tally struct {
 	Groups []deadletter.Group
 	Hidden int // groups left out of Groups
 	Count  int
-	// Until is just after the last of them was parked, or zero if some have no such time.
-	Until time.Time
+	// AsOf is when the last of them was parked. A reading may wait long for its turn, so
+	// the time at which it was asked for would be too early.
+	AsOf time.Time
 }
 
 func tallyOf(l *look, cause string) (t tally) {
 	if l == nil {
 		return t
 	}
-	timed := true
 	for _, group := range l.Groups {
 		if cause != "" && group.Key != cause {
 			continue
 		}
 		t.Groups, t.Count = append(t.Groups, group), t.Count+group.Count
-		if timed = timed && !group.Last.IsZero(); !group.Last.Before(t.Until) {
-			t.Until = group.Last.Add(time.Nanosecond)
+		if group.Last.After(t.AsOf) {
+			t.AsOf = group.Last
 		}
 	}
-	if !timed {
-		t.Until = time.Time{}
+	if t.AsOf.After(l.At) { // a clock that is ahead must not let later ones in
+		t.AsOf = l.At
 	}
 	t.Hidden = max(0, len(t.Groups)-maxGroupsShown)
 	t.Groups = t.Groups[:len(t.Groups)-t.Hidden]
@@ -133,7 +133,7 @@ func (c *Console) confirm(w http.ResponseWriter, r *http.Request, s selection) e
 func (c *Console) showJob(w http.ResponseWriter, _ *http.Request, s selection) error {
 	j := c.jobOf(s.Queue)
 	if j == nil {
-		return refusal{http.StatusNotFound, "This console has run no replay or delete on that queue."}
+		return refusal{http.StatusNotFound, "This console has run no replay or purge on that queue."}
 	}
 	return c.show(w, "job", s, j)
 }

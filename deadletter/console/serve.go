@@ -12,17 +12,17 @@ import (
 	"time"
 )
 
-// DefaultAddr is where [Serve] listens unless told otherwise.
-const DefaultAddr = "127.0.0.1:8672"
-
-const defaultUser = "millpond"
+const (
+	defaultAddr = "127.0.0.1:8672"
+	defaultUser = "millpond"
+)
 
 // ErrNoPassword is the refusal of [Serve] to let other machines in unasked.
-var ErrNoPassword = errors.New("other machines could read and delete messages; set a password, or listen on 127.0.0.1")
+var ErrNoPassword = errors.New("other machines could read and purge messages; set a password, or listen on 127.0.0.1")
 
 // ServeConfig sets up [Serve]. Its zero value serves this machine alone.
 type ServeConfig struct {
-	// Addr is the host and port to listen on. Empty means [DefaultAddr].
+	// Addr is the host and port to listen on. Empty means 127.0.0.1:8672.
 	Addr string
 	// Password, if set, is asked for by HTTP basic authentication. An Addr off loopback needs one.
 	Password string
@@ -34,11 +34,11 @@ type ServeConfig struct {
 
 // Serve serves handler over plain HTTP until ctx ends, and then returns nil.
 func Serve(ctx context.Context, handler http.Handler, config ServeConfig) error {
-	config.Addr, config.User = cmp.Or(config.Addr, DefaultAddr), cmp.Or(config.User, defaultUser)
+	config.Addr, config.User = cmp.Or(config.Addr, defaultAddr), cmp.Or(config.User, defaultUser)
 	// Resolved once, so that the address checked is the address bound.
 	addr, err := net.ResolveTCPAddr("tcp", config.Addr)
 	if err != nil {
-		return fmt.Errorf("console: %w; give a host and a port, as in %s", err, DefaultAddr)
+		return fmt.Errorf("console: %w; give a host and a port, as in %s", err, defaultAddr)
 	}
 	switch {
 	case config.Password != "":

@@ -10,8 +10,8 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
-	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/archive"
+	"github.com/millpond-go/millpond/internal/letter"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/rabbitmq"
@@ -32,7 +32,7 @@ func (t *Table) Park(ctx context.Context, d *delivery.Delivery, record delivery.
 	if !ok { // from another Pub/Sub
 		p, err := amqp.DefaultMarshaler{}.Marshal(msg)
 		if err != nil {
-			return t.explain(err)
+			return t.sql.Explain(err)
 		}
 		original = archive.Delivery("", d.Subscription.Topic, p)
 	}
@@ -43,23 +43,23 @@ func (t *Table) Park(ctx context.Context, d *delivery.Delivery, record delivery.
 	}
 	values, err := row(queue, archive.Delivery("", queue, wire.Copy(original, record)), once)
 	if err == nil {
-		_, err = t.pool.Exec(ctx, t.names.Replace(insertSQL), values...)
+		_, err = t.pool.Exec(ctx, t.sql.Expand(insertSQL), values...)
 	}
-	return t.explain(err)
+	return t.sql.Explain(err)
 }
 
-// Add implements [deadletter.Store]. It adds all the messages or none.
+// Add implements deadletter.Store. It adds all the messages or none.
 func (t *Table) Add(ctx context.Context, queue string, messages []amqp091.Delivery) error {
 	var batch pgx.Batch
-	query := t.names.Replace(insertSQL)
+	query := t.sql.Expand(insertSQL)
 	for _, d := range messages {
 		values, err := row(queue, d, pgtype.Text{})
 		if err != nil {
-			return t.explain(err)
+			return t.sql.Explain(err)
 		}
 		batch.Queue(query, values...)
 	}
-	return t.explain(t.pool.SendBatch(ctx, &batch).Close())
+	return t.sql.Explain(t.pool.SendBatch(ctx, &batch).Close())
 }
 
 func row(queue string, d amqp091.Delivery, once pgtype.Text) ([]any, error) {
@@ -68,12 +68,12 @@ func row(queue string, d amqp091.Delivery, once pgtype.Text) ([]any, error) {
 		return nil, err
 	}
 	encoded, err := json.Marshal(envelope)
-	m := deadletter.Decode(d)
+	m := letter.Read(d)
 	if d.Body == nil {
 		d.Body = []byte{} // not NULL
 	}
 	return []any{
-		searchable(queue), m.ID, searchable(m.UUID), searchable(m.Handler), searchable(m.Reason), searchable(m.Cause()), m.Retries,
+		searchable(queue), m.ID, searchable(m.UUID), searchable(m.Handler), searchable(m.Reason), searchable(letter.Cause(m.Reason)), m.Retries,
 		pgtype.Timestamptz{Time: m.FirstFailed, Valid: !m.FirstFailed.IsZero()},
 		pgtype.Timestamptz{Time: m.Parked, Valid: !m.Parked.IsZero()},
 		string(encoded), d.Body, once,

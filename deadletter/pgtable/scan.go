@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -14,7 +15,6 @@ import (
 )
 
 const (
-	pageBytes     = 16 << 20
 	removeTimeout = 30 * time.Second
 
 	selected = `queue = $1 AND (cardinality($2::text[]) = 0 OR id = ANY ($2) OR uuid = ANY ($2))`
@@ -26,12 +26,12 @@ func (t *Table) Counts(ctx context.Context) (map[string]int, error) {
 	counts := map[string]int{}
 	var queue string
 	var n int
-	rows, _ := t.pool.Query(ctx, t.names.Replace(`SELECT queue, count(*) FROM {table} GROUP BY queue`))
+	rows, _ := t.pool.Query(ctx, t.sql.Expand(`SELECT queue, count(*) FROM {table} GROUP BY queue`))
 	_, err := pgx.ForEachRow(rows, []any{&queue, &n}, func() error {
 		counts[queue] = n
 		return nil
 	})
-	return counts, t.explain(err)
+	return counts, t.sql.Explain(err)
 }
 
 // Scan implements [deadletter.Store]. It visits the oldest first.
@@ -42,51 +42,59 @@ func (t *Table) Scan(ctx context.Context, scan deadletter.Scan) error {
 	}
 	var total int
 	var last int64
-	err := t.pool.QueryRow(ctx, t.names.Replace(`SELECT count(*), coalesce(max(seq), 0) FROM {table} WHERE `+selected), queue, ids).Scan(&total, &last)
+	err := t.pool.QueryRow(ctx, t.sql.Expand(`SELECT count(*), coalesce(max(seq), 0) FROM {table} WHERE `+selected), queue, ids).Scan(&total, &last)
 	if err != nil {
-		return t.explain(err)
+		return t.sql.Explain(err)
 	}
-	next := t.names.Replace(`SELECT seq, octet_length(body) FROM {table} WHERE ` + selected + ` AND seq > $3 AND seq <= $4 ORDER BY seq LIMIT $5`)
-	for after := int64(0); after < last; {
+	next := t.sql.Expand(`SELECT seq, octet_length(body) FROM {table} WHERE ` + selected + ` AND seq > $3 AND seq <= $4 ORDER BY seq LIMIT $5`)
+	for after, limit := int64(0), scan.MaxPage; after < last; {
 		var seqs []int64
 		var seq int64
 		var size, bytes int
-		rows, _ := t.pool.Query(ctx, next, queue, ids, after, last, scan.MaxPage)
+		rows, _ := t.pool.Query(ctx, next, queue, ids, after, last, limit)
 		_, err := pgx.ForEachRow(rows, []any{&seq, &size}, func() error {
-			if bytes < pageBytes {
-				seqs, bytes, after = append(seqs, seq), bytes+size, seq
+			if bytes < scan.MaxBytes {
+				seqs, bytes = append(seqs, seq), bytes+size
 			}
 			return nil
 		})
 		if err != nil || len(seqs) == 0 {
-			return t.explain(err)
+			return t.sql.Explain(err)
 		}
-		if err := t.visit(ctx, scan, seqs, total); err != nil {
+		seen, err := t.visit(ctx, scan, seqs, total)
+		if err != nil {
 			return err
 		}
+		// A visitor that leaves most of a page is given shorter ones, to spare reading rows again.
+		after, limit = seqs[seen-1], min(scan.MaxPage, 8*seen)
 	}
 	return nil
 }
 
-func (t *Table) visit(ctx context.Context, scan deadletter.Scan, seqs []int64, total int) error {
-	if !scan.Removes {
-		page, _, err := readPage(t.pool.Query(ctx, t.names.Replace(pageSQL), seqs))
-		if err != nil {
-			return t.explain(err)
+// visit returns how many of the wanted rows it has got past.
+func (t *Table) visit(ctx context.Context, scan deadletter.Scan, wanted []int64, total int) (int, error) {
+	query, lock := t.pool.Query, ""
+	var tx pgx.Tx
+	if scan.Removes {
+		var err error
+		if tx, err = t.pool.Begin(ctx); err != nil {
+			return 0, t.sql.Explain(err)
 		}
-		_, err = scan.Visit(page, total)
-		return err
+		defer tx.Rollback(ctx) //nolint:errcheck // nothing to undo after a commit
+		query, lock = tx.Query, ` FOR UPDATE`
 	}
-	tx, err := t.pool.Begin(ctx)
+	page, seqs, err := readPage(query(ctx, t.sql.Expand(pageSQL+lock), wanted))
 	if err != nil {
-		return t.explain(err)
+		return 0, t.sql.Explain(err)
 	}
-	defer tx.Rollback(ctx) //nolint:errcheck // nothing to undo after a commit
-	page, seqs, err := readPage(tx.Query(ctx, t.names.Replace(pageSQL+` FOR UPDATE`), seqs))
-	if err != nil {
-		return t.explain(err)
+	seen, remove, visitErr := scan.Visit(page, total)
+	passed := len(wanted) // some may have been removed meanwhile
+	if seen < len(page) {
+		passed = slices.Index(wanted, seqs[seen])
 	}
-	remove, visitErr := scan.Visit(page, total)
+	if !scan.Removes {
+		return passed, visitErr
+	}
 	gone := make([]int64, len(remove))
 	for i, place := range remove {
 		gone[i] = seqs[place]
@@ -94,13 +102,13 @@ func (t *Table) visit(ctx context.Context, scan deadletter.Scan, seqs []int64, t
 	// What was replayed must go even after a cancellation, or it would be sent twice.
 	removing, cancel := context.WithTimeout(context.WithoutCancel(ctx), removeTimeout)
 	defer cancel()
-	if _, err = tx.Exec(removing, t.names.Replace(`DELETE FROM {table} WHERE seq = ANY ($1)`), gone); err == nil {
+	if _, err = tx.Exec(removing, t.sql.Expand(`DELETE FROM {table} WHERE seq = ANY ($1)`), gone); err == nil {
 		err = tx.Commit(removing)
 	}
 	if err != nil {
-		return errors.Join(t.explain(err), ctx.Err())
+		return 0, errors.Join(t.sql.Explain(err), ctx.Err())
 	}
-	return visitErr
+	return passed, visitErr
 }
 
 func readPage(rows pgx.Rows, err error) (page []amqp091.Delivery, seqs []int64, _ error) {

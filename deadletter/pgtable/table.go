@@ -9,22 +9,15 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"fmt"
-	"strings"
 
 	"github.com/jackc/pgx/v5"
-	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
+
+	"github.com/millpond-go/millpond/internal/sqltable"
 )
 
 // DefaultName is the table's name unless [Config] gives another.
 const DefaultName = "millpond_dead_letters"
-
-const (
-	maxName        = 63 // Postgres would cut a longer one short
-	indexSuffix    = "_queue"
-	undefinedTable = "42P01"
-)
 
 // The table is a stored format; docs/operating.md describes it.
 const createSQL = `CREATE TABLE IF NOT EXISTS {table} (
@@ -55,58 +48,30 @@ type Config struct {
 
 // Table holds the dead letters of any number of work queues. It is a poison.Store and a deadletter.Store.
 type Table struct {
-	pool  *pgxpool.Pool
-	name  string // quoted
-	names *strings.Replacer
+	pool *pgxpool.Pool
+	sql  sqltable.Table
 }
 
 // New does not touch the database. Call [Table.CreateTable], or run [Table.SQL] as a migration.
 func New(pool *pgxpool.Pool, config Config) (*Table, error) {
-	bare := cmp.Or(config.Table, DefaultName)
-	switch maxTable := maxName - len(indexSuffix); {
-	case pool == nil:
+	if pool == nil {
 		return nil, errors.New("pgtable: the pool is nil")
-	case len(bare) > maxTable || strings.ContainsRune(bare, 0):
-		return nil, fmt.Errorf("pgtable: Table is %.80q; use at most %d bytes, and no NUL", bare, maxTable)
-	case strings.Contains(bare, "."):
-		return nil, fmt.Errorf("pgtable: Table is %q; put the schema's name in Schema", bare)
-	case len(config.Schema) > maxName || strings.ContainsRune(config.Schema, 0):
-		return nil, fmt.Errorf("pgtable: Schema is %.80q; use at most %d bytes, and no NUL", config.Schema, maxName)
 	}
-	name := pgx.Identifier{bare}
-	if config.Schema != "" {
-		name = pgx.Identifier{config.Schema, bare}
+	sql, err := sqltable.New("pgtable", config.Schema, cmp.Or(config.Table, DefaultName), "_queue")
+	if err != nil {
+		return nil, err
 	}
-	names := strings.NewReplacer("{table}", name.Sanitize(), "{index}", pgx.Identifier{bare + indexSuffix}.Sanitize())
-	return &Table{pool: pool, name: name.Sanitize(), names: names}, nil
+	return &Table{pool: pool, sql: sql}, nil
 }
 
 // SQL returns the statements that create the table, for your own migration tool.
-func (t *Table) SQL() string { return t.names.Replace(createSQL) }
+func (t *Table) SQL() string { return t.sql.Expand(createSQL) }
 
 // CreateTable creates the table unless it exists. Many instances may call it at once.
 func (t *Table) CreateTable(ctx context.Context) error {
-	return t.explain(pgx.BeginFunc(ctx, t.pool, func(tx pgx.Tx) error {
-		// IF NOT EXISTS alone fails when two connections race.
-		if _, err := tx.Exec(ctx, `SELECT pg_advisory_xact_lock(hashtextextended('millpond create table', 0))`); err != nil {
-			return err
-		}
-		// Even when it has nothing to do, CREATE INDEX blocks writers.
-		var exists bool
-		if err := tx.QueryRow(ctx, `SELECT to_regclass($1) IS NOT NULL`, t.name).Scan(&exists); err != nil || exists {
-			return err
-		}
-		_, err := tx.Exec(ctx, t.SQL())
-		return err
+	return t.sql.Explain(pgx.BeginFunc(ctx, t.pool, func(tx pgx.Tx) error {
+		return t.sql.Create(createSQL,
+			func(query string) error { _, err := tx.Exec(ctx, query); return err },
+			func(query string, arg any) pgx.Row { return tx.QueryRow(ctx, query, arg) })
 	}))
-}
-
-func (t *Table) explain(err error) error {
-	if err == nil {
-		return nil
-	}
-	if refusal, ok := errors.AsType[*pgconn.PgError](err); ok && refusal.Code == undefinedTable {
-		return fmt.Errorf("pgtable: table %s does not exist; call CreateTable, or run its SQL as a migration: %w", t.name, err)
-	}
-	return fmt.Errorf("pgtable: table %s: %w", t.name, err)
 }

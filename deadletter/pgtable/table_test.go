@@ -153,3 +153,29 @@ func TestImportPurgeAndExportNeedNoBroker(t *testing.T) {
 	require.NoError(t, err)
 	assert.Equal(t, 600, strings.Count(exported.String(), `"body":"keep"`))
 }
+
+func TestAScanGivesAgainWhatItsVisitorDidNotSee(t *testing.T) {
+	t.Parallel()
+	table, _ := newTable(t, testenv.PostgresURL(t), pgtable.Config{})
+	require.NoError(t, table.CreateTable(t.Context()))
+	const bodies = "abcdefghijklmnopqrstuvwxyz"
+	var messages []amqp091.Delivery
+	for _, body := range []byte(bodies) {
+		messages = append(messages, amqp091.Delivery{Body: []byte{body}})
+	}
+	require.NoError(t, table.Add(t.Context(), "q", messages))
+	for _, removes := range []bool{false, true} {
+		var seen string
+		require.NoError(t, table.Scan(t.Context(), deadletter.Scan{
+			Queue: "q", MaxPage: 20, MaxBytes: 100, Removes: removes,
+			Visit: func(page []amqp091.Delivery, _ int) (int, []int, error) {
+				seen += string(page[0].Body)
+				return 1, []int{0}, nil
+			},
+		}))
+		assert.Equal(t, bodies, seen)
+	}
+	counts, err := table.Counts(t.Context())
+	require.NoError(t, err)
+	assert.Empty(t, counts)
+}

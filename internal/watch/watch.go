@@ -1,22 +1,17 @@
-// Package watch makes deadletter's status cheap enough to poll.
+// Package watch shares deadletter's status among those who poll it.
 package watch
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
 	"golang.org/x/sync/singleflight"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/topology"
 )
 
-const (
-	refreshTimeout = 30 * time.Second
-	firstSurveyGap = 15 * time.Second
-)
+const refreshTimeout = 30 * time.Second
 
 // Watcher shares one status among all who ask. Set its fields before the first use.
 type Watcher struct {
@@ -24,17 +19,13 @@ type Watcher struct {
 	Queues []string
 	// MaxAge is how long an answer, or a failure, is used again.
 	MaxAge time.Duration
-	// MaxSurveyGap matters where there is no management API. A survey then guesses at names,
-	// and the broker logs each miss, so surveys grow this rare and recounts fill the gaps.
-	MaxSurveyGap time.Duration
 
 	flight singleflight.Group
 
 	// The flight owns the rest.
-	status              deadletter.Status
-	err                 error
-	refreshed, surveyed time.Time
-	surveyGap           time.Duration
+	status    deadletter.Status
+	err       error
+	refreshed time.Time
 }
 
 // Status returns by the time ctx ends. A refresh goes on, for the next caller.
@@ -53,17 +44,9 @@ func (w *Watcher) refresh() (any, error) {
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), refreshTimeout)
 	defer cancel()
-	var status deadletter.Status
-	recounts := w.err == nil && w.status.Partial && time.Since(w.surveyed) < w.surveyGap
-	if recounts {
-		status, w.err = recount(ctx, w.Client, w.status)
-	}
-	if !recounts || errors.Is(w.err, topology.ErrMissing) {
-		status, w.err = w.Client.Status(ctx, w.Queues...)
-		w.surveyed, w.surveyGap = time.Now(), min(max(2*w.surveyGap, firstSurveyGap), w.MaxSurveyGap)
-		keepBusyCounts(status, w.status)
-	}
-	w.status, w.refreshed = status, time.Now()
+	status, err := w.Client.Status(ctx, w.Queues...)
+	keepBusyCounts(status, w.status)
+	w.status, w.err, w.refreshed = status, err, time.Now()
 	return w.status, w.err
 }
 

@@ -2,7 +2,6 @@ package watch
 
 import (
 	"testing"
-	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
@@ -13,33 +12,26 @@ import (
 	"github.com/millpond-go/millpond/internal/testenv"
 )
 
-func TestBetweenSurveysOnlyKnownQueuesAreCounted(t *testing.T) {
-	url := testenv.AMQPURL(t)
+func TestADLQDoesNotSeemToEmptyWhileItIsRead(t *testing.T) {
+	url, queue := testenv.AMQPURL(t), testenv.Name(t)
 	ch := testenv.Channel(t, url)
-	declare := func(name string) {
-		_, err := ch.QueueDeclare(name, true, false, false, false, nil)
-		require.NoError(t, err)
-	}
-	declare("q.retry.1m")
+	_, err := ch.QueueDeclare(queue+".dlq", true, false, false, false, nil)
+	require.NoError(t, err)
+	require.NoError(t, ch.Publish("", queue+".dlq", false, false, amqp091.Publishing{}))
 	client, err := deadletter.Open(deadletter.Config{URL: url})
 	require.NoError(t, err)
 	defer client.Close()
-	w := &Watcher{Client: client, Queues: []string{"q"}, MaxSurveyGap: time.Hour, surveyGap: time.Hour}
-	queue := func() deadletter.QueueStatus {
+	w := &Watcher{Client: client, Queues: []string{queue}}
+	parked := func() int {
 		status, err := w.Status(t.Context())
 		require.NoError(t, err)
-		return status.Queues[0]
+		return status.Queues[0].Parked()
 	}
-	require.Len(t, queue().Tiers, 1)
+	require.Eventually(t, func() bool { return parked() == 1 }, rig.Patience, rig.Tick)
 
-	declare("q.retry.5m")
-	require.NoError(t, ch.Publish("", "q.retry.1m", false, false, amqp091.Publishing{}))
-	require.Eventually(t, func() bool { return queue().Waiting() == 1 }, rig.Patience, rig.Tick)
-	assert.Len(t, queue().Tiers, 1, "no name was guessed")
-
-	_, err = ch.QueueDelete("q.retry.1m", false, false, false)
-	require.NoError(t, err)
-	tiers := queue().Tiers
-	require.Len(t, tiers, 1)
-	assert.Equal(t, 5*time.Minute, tiers[0].Delay, "a queue that is gone brings a survey")
+	for _, err := range client.Source(queue).List(t.Context(), deadletter.Filter{}) {
+		require.NoError(t, err)
+		assert.Zero(t, testenv.Depth(t, url, queue+".dlq"))
+		assert.Equal(t, 1, parked())
+	}
 }

@@ -48,9 +48,7 @@ func Original(d amqp091.Delivery, queue string) amqp091.Delivery {
 			d.Exchange, d.RoutingKey = header(HeaderExchange), header(HeaderRoutingKey)
 		}
 		if !record.Parked.IsZero() {
-			for _, key := range []string{middleware.ReasonForPoisonedKey, middleware.PoisonedTopicKey, middleware.PoisonedHandlerKey, middleware.PoisonedSubscriberKey} {
-				delete(headers, key)
-			}
+			DeletePoisonKeys(headers)
 		}
 	}
 	if expiration := header(headerExpiration); expiration != "" {
@@ -64,6 +62,13 @@ func Original(d amqp091.Delivery, queue string) amqp091.Delivery {
 	}
 	d.Headers = headers
 	return d
+}
+
+// DeletePoisonKeys removes the headers that Watermill's PoisonQueue adds, as parking does too.
+func DeletePoisonKeys(headers amqp091.Table) {
+	for _, key := range []string{middleware.ReasonForPoisonedKey, middleware.PoisonedTopicKey, middleware.PoisonedHandlerKey, middleware.PoisonedSubscriberKey} {
+		delete(headers, key)
+	}
 }
 
 func isCopy(headers amqp091.Table) bool {

@@ -1,4 +1,4 @@
-package console
+package display
 
 import (
 	"bytes"
@@ -11,30 +11,32 @@ import (
 	"unicode/utf8"
 )
 
-// A page shows the start of a large body, and links to the whole.
+// MaxText is the most that is shown of a body that is text.
+const MaxText = 64 << 10
+
 const (
-	maxTextShown = 64 << 10
-	maxHexShown  = 2 << 10
-	maxIndented  = 32 // levels; indenting grows with the square of the depth
+	maxHex      = 2 << 10
+	maxIndented = 32 // levels; indenting grows with the square of the depth
 )
 
-// body is a payload made readable.
-type body struct {
+// Body is the start of a payload, made readable.
+type Body struct {
 	Format string // "JSON", "text" or "binary"
 	Text   string
 	Cut    bool
 }
 
-func formatBody(payload []byte) body {
+// FormatBody indents JSON and dumps binary in hexadecimal. Its result is small whatever the payload.
+func FormatBody(payload []byte) Body {
 	if !utf8.Valid(payload) || bytes.ContainsFunc(payload, isBinary) {
-		return body{"binary", hex.Dump(payload[:min(len(payload), maxHexShown)]), len(payload) > maxHexShown}
+		return Body{"binary", hex.Dump(payload[:min(len(payload), maxHex)]), len(payload) > maxHex}
 	}
 	format := "text"
 	var indented bytes.Buffer
-	if len(payload) <= 32*maxTextShown && isShallowJSON(payload) && json.Indent(&indented, payload, "", "  ") == nil {
+	if len(payload) <= 32*MaxText && isShallowJSON(payload) && json.Indent(&indented, payload, "", "  ") == nil {
 		format, payload = "JSON", indented.Bytes()
 	}
-	return body{format, strings.ToValidUTF8(string(payload[:min(len(payload), maxTextShown)]), ""), len(payload) > maxTextShown}
+	return Body{format, strings.ToValidUTF8(string(payload[:min(len(payload), MaxText)]), ""), len(payload) > MaxText}
 }
 
 func isBinary(r rune) bool { return unicode.IsControl(r) && !unicode.IsSpace(r) }
