@@ -14,7 +14,7 @@ func mainJobs() []job {
 	}
 	serial := wholeJob.with(func(w *work) { w.messages = 150 })
 	noFailures := wholeJob.with(func(w *work) { w.failEvery = 0 })
-	empty := work{messages: 100_000, size: 256, concurrency: 256}
+	empty := work{messages: 100_000, size: 256, concurrency: 500}
 	allFail := wholeJob.with(func(w *work) { w.failEvery, w.messages = 1, 20_000 })
 	inTables := noFailures.with(func(w *work) { w.messages = 20_000 })
 	batches := publishing{messages: 50_000, size: 256, goroutines: 1, batch: 100}

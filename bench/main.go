@@ -16,7 +16,7 @@ var (
 	rounds  = flag.Int("rounds", 3, "runs of each contender; medians are reported")
 	scale   = flag.Float64("scale", 1, "multiplies the number of messages")
 	only    = flag.String("only", "^main/", "run the jobs whose names match; \"wide/\" is every interface and size")
-	profile = flag.String("profile", "", "run only Millpond, and write its CPU profile to this file")
+	profile = flag.String("profile", "", "run only Millpond, and write its CPU profile to this file and its allocations to FILE.allocs")
 )
 
 func main() {
@@ -33,6 +33,7 @@ func main() {
 	if *profile != "" {
 		check(pprof.StartCPUProfile(must(os.Create(*profile))))
 		defer pprof.StopCPUProfile()
+		defer func() { check(pprof.Lookup("allocs").WriteTo(must(os.Create(*profile+".allocs")), 0)) }()
 	}
 	fmt.Printf("RabbitMQ %s, %s, %d cores, medians of %d interleaved rounds\n", admin().Properties["version"], runtime.Version(), runtime.NumCPU(), *rounds)
 	for _, job := range append(mainJobs(), wideJobs()...) {

@@ -20,7 +20,8 @@ type contender struct {
 
 type result struct {
 	messages  int
-	wall, cpu time.Duration
+	// cpu is the time that this process ran, and servers that of the rest of the machine.
+	wall, cpu, servers time.Duration
 }
 
 func (r result) rate() float64 { return float64(r.messages) / r.wall.Seconds() }
@@ -28,9 +29,19 @@ func (r result) rate() float64 { return float64(r.messages) / r.wall.Seconds() }
 // timed measures work, and labels it for `go tool pprof -tagfocus timed=yes`.
 func timed(messages int, work func()) result {
 	runtime.GC()
-	began, spent := time.Now(), cpuTime()
+	began, spent, busy := time.Now(), cpuTime(), busyTime()
 	pprof.Do(context.Background(), pprof.Labels("timed", "yes"), func(context.Context) { work() })
-	return result{messages: messages, wall: time.Since(began), cpu: cpuTime() - spent}
+	r := result{messages: messages, wall: time.Since(began), cpu: cpuTime() - spent}
+	r.servers = max(busyTime()-busy-r.cpu, 0)
+	return r
+}
+
+// busyTime is the whole machine's, and zero where there is no /proc.
+func busyTime() time.Duration {
+	stat, _ := os.ReadFile("/proc/stat")
+	var user, nice, system, idle, waiting, irq, softIRQ time.Duration
+	_, _ = fmt.Sscanf(string(stat), "cpu %d %d %d %d %d %d %d", &user, &nice, &system, &idle, &waiting, &irq, &softIRQ)
+	return (user + nice + system + irq + softIRQ) * 10 * time.Millisecond
 }
 
 func cpuTime() time.Duration {
@@ -55,13 +66,14 @@ func race(name string, contenders ...contender) job {
 		}
 		table := tabwriter.NewWriter(os.Stdout, 0, 0, 2, ' ', 0)
 		for i, c := range contenders {
-			var rates, cpus, ratios []float64
+			var rates, cpus, servers, ratios []float64
 			for round, r := range results[i] {
 				rates = append(rates, r.rate())
 				cpus = append(cpus, r.cpu.Seconds()*1e6/float64(r.messages))
+				servers = append(servers, r.servers.Seconds()*1e6/float64(r.messages))
 				ratios = append(ratios, results[0][round].rate()/r.rate())
 			}
-			fmt.Fprintf(table, "  %s\t%7.0f msg/s\t%6.1f µs CPU/msg\t", c.name, percentile(rates, 50), percentile(cpus, 50))
+			fmt.Fprintf(table, "  %s\t%7.0f msg/s\tCPU/msg %5.1f µs client, %5.1f servers\t", c.name, percentile(rates, 50), percentile(cpus, 50), percentile(servers, 50))
 			if i > 0 {
 				fmt.Fprintf(table, "%s is %.2f× (%.2f to %.2f)", contenders[0].name, percentile(ratios, 50), slices.Min(ratios), slices.Max(ratios))
 			}

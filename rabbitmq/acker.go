@@ -8,21 +8,26 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 )
 
-// ackLinger is the longest that an ack waits for company, which it does only while other
-// deliveries are in hand.
-const ackLinger = 4 * time.Millisecond
+const (
+	// ackLinger is how long acks wait behind an open delivery that is not moving.
+	ackLinger = 25 * time.Millisecond
+	ackBatch  = 128
+)
 
 // acker coalesces one channel's acks. One multiple-ack covers all below the oldest open
-// delivery; those above it are acked singly, so a slow message holds back none.
+// delivery. Those above it wait a moment for it, since the broker pays for each frame, and
+// are then acked singly, so that a slow message holds back none.
 // A failed ack needs no handling: the channel is gone, and the broker delivers again.
 type acker struct {
 	channel amqp091.Acknowledger
-	batch   int
+	// spare is how many acks can wait without starving the handlers of prefetch.
+	spare int
 
 	mu    sync.Mutex
 	open  []uint64 // delivered and not settled, ascending
 	ready []uint64 // settled and not yet acked
-	timer *time.Timer
+	fresh int      // settled since the last try at sending
+	timed bool
 }
 
 // track must see every delivery of the channel, in order.
@@ -39,12 +44,32 @@ func (a *acker) ack(tag uint64) {
 		return
 	}
 	a.ready = append(a.ready, tag)
-	if len(a.ready) >= a.batch || len(a.open) == 0 {
-		a.send(a.batch)
+	a.fresh++
+	if len(a.ready) >= a.spare || len(a.open) == 0 || a.fresh >= min(ackBatch, a.spare/2) {
+		a.sendCovered()
+		if len(a.ready) >= a.spare-a.spare/8 {
+			a.sendRest()
+		}
 	}
-	if len(a.ready) > 0 && a.timer == nil {
-		a.timer = time.AfterFunc(ackLinger, a.flush)
+	a.linger()
+}
+
+// linger needs a.mu.
+func (a *acker) linger() {
+	if a.timed || len(a.ready) == 0 {
+		return
 	}
+	a.timed = true
+	waitingOn := a.open[0]
+	time.AfterFunc(ackLinger, func() {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		a.timed = false
+		if a.sendCovered(); len(a.open) > 0 && a.open[0] == waitingOn {
+			a.sendRest()
+		}
+		a.linger()
+	})
 }
 
 func (a *acker) reject(tag uint64) {
@@ -57,8 +82,8 @@ func (a *acker) reject(tag uint64) {
 func (a *acker) flush() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.timer = nil
-	a.send(0)
+	a.sendCovered()
+	a.sendRest()
 }
 
 func (a *acker) close(tag uint64) (wasOpen bool) {
@@ -69,8 +94,8 @@ func (a *acker) close(tag uint64) (wasOpen bool) {
 	return wasOpen
 }
 
-// send acks what one frame can cover, and the rest too if there are at least enough of them.
-func (a *acker) send(enough int) {
+func (a *acker) sendCovered() {
+	a.fresh = 0
 	var covered uint64
 	a.ready = slices.DeleteFunc(a.ready, func(tag uint64) bool {
 		if len(a.open) > 0 && tag > a.open[0] {
@@ -82,10 +107,11 @@ func (a *acker) send(enough int) {
 	if covered > 0 {
 		_ = a.channel.Ack(covered, true)
 	}
-	if len(a.ready) >= enough {
-		for _, tag := range a.ready {
-			_ = a.channel.Ack(tag, false)
-		}
-		a.ready = a.ready[:0]
+}
+
+func (a *acker) sendRest() {
+	for _, tag := range a.ready {
+		_ = a.channel.Ack(tag, false)
 	}
+	a.ready = a.ready[:0]
 }

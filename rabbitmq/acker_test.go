@@ -47,7 +47,7 @@ func TestAckerAcksExactlyWhatIsSettledInFewerFrames(t *testing.T) {
 		random := rand.New(rand.NewPCG(3, 3))
 		const total, stuck = 5000, 4000
 		broker := &ledger{t: t, unacked: map[uint64]bool{}}
-		a := &acker{channel: broker, batch: 32}
+		a := &acker{channel: broker, spare: 64}
 		var handlers sync.WaitGroup
 		for tag := uint64(1); tag <= total; tag++ {
 			broker.set(tag, false)
@@ -62,7 +62,7 @@ func TestAckerAcksExactlyWhatIsSettledInFewerFrames(t *testing.T) {
 			time.Sleep(20 * time.Microsecond)
 		}
 		handlers.Wait()
-		time.Sleep(ackLinger)
+		time.Sleep(2 * ackLinger)
 		synctest.Wait()
 
 		require.Equal(t, map[uint64]bool{stuck: false}, broker.unacked, "a slow message holds back no other")
@@ -72,7 +72,7 @@ func TestAckerAcksExactlyWhatIsSettledInFewerFrames(t *testing.T) {
 
 func TestALoneAckDoesNotWait(t *testing.T) {
 	broker := &ledger{t: t, unacked: map[uint64]bool{1: true}}
-	a := &acker{channel: broker, batch: 32}
+	a := &acker{channel: broker, spare: 64}
 	a.track(1)
 	a.ack(1)
 	assert.Empty(t, broker.unacked)

@@ -100,7 +100,7 @@ func (j *job) hand() {
 	if !s.returning() {
 		select {
 		case s.out <- msg:
-			s.inFlight.Go(func() {
+			s.settleInBackground(func() {
 				defer cancel()
 				j.settle(d)
 			})
@@ -110,6 +110,21 @@ func (j *job) hand() {
 	}
 	cancel()
 	j.endTurn()
+}
+
+// settleInBackground reuses an idle goroutine, whose stack has already grown, if there is one.
+func (s *session) settleInBackground(settle func()) {
+	s.inFlight.Add(1)
+	select {
+	case s.settlers <- settle:
+	default:
+		go func() {
+			for ; settle != nil; settle = <-s.settlers {
+				settle()
+				s.inFlight.Done()
+			}
+		}()
+	}
 }
 
 func undecodable(err error) error { return fmt.Errorf("cannot decode the message: %w", err) }

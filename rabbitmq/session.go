@@ -13,14 +13,13 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-const maxAckBatch = 256
-
 // session is a subscription's time on one AMQP channel.
 type session struct {
 	*subscription
 	channel  *amqp091.Channel
 	acks     acker
 	inFlight sync.WaitGroup
+	settlers chan func()
 	// alive ends with the channel or with the subscription's life. A copy is pointless after that.
 	alive context.Context
 	// marked holds the unsettled jobs that one more redelivery would make suspects.
@@ -41,9 +40,8 @@ func (s *subscription) newSession(conn *amqp091.Connection) (*session, error) {
 	closed := ch.NotifyClose(make(chan *amqp091.Error, 1))
 	go func() { end(cmp.Or(<-closed, amqp091.ErrClosed)) }()
 	return &session{
-		subscription: s, channel: ch, alive: alive,
-		// Waiting acks may take up half of what the handlers leave of the prefetch.
-		acks: acker{channel: ch, batch: min((s.prefetch-s.config.Concurrency)/2, maxAckBatch)},
+		subscription: s, channel: ch, alive: alive, settlers: make(chan func()),
+		acks: acker{channel: ch, spare: (s.prefetch - s.config.Concurrency) * 3 / 4},
 		tag:  cmp.Or(s.config.AMQP.Consume.Consumer, "millpond-"+uuid.NewString()),
 	}, nil
 }
@@ -150,6 +148,7 @@ func (s *session) retire() {
 		defer cancel()
 		_ = s.stopConsumer(ctx)
 	}
+	close(s.settlers)
 	_ = s.awaitInFlight()
 	s.clearMarked()
 	s.acks.flush()

@@ -48,7 +48,7 @@ func (q *workQueue) ephemeral() bool { return q.config.Exclusive || q.config.Aut
 func (q *workQueue) newSubscription() *delivery.Subscription {
 	c := q.client
 	return &delivery.Subscription{
-		Topic: q.topic, Queue: q.name, OnOutcome: c.config.OnOutcome, Logger: c.config.Logger,
+		Topic: q.topic, Queue: q.name, Namespace: c.control.VHost(), OnOutcome: c.config.OnOutcome, Logger: c.config.Logger,
 		OnTiers: func(delays []time.Duration) {
 			q.expect(delays)
 			go func() {

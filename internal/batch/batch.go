@@ -3,6 +3,7 @@ package batch
 
 import (
 	"context"
+	"runtime"
 	"sync"
 )
 
@@ -60,6 +61,9 @@ func (b *Batcher[T]) join(c call[T]) *batch[T] {
 	defer b.mu.Unlock()
 	if b.queued == nil {
 		b.queued = &batch[T]{done: make(chan struct{})}
+		if b.flying != nil { // batches under load are alike in size
+			b.queued.calls = make([]call[T], 0, len(b.flying.calls))
+		}
 	}
 	mine := b.queued
 	mine.calls = append(mine.calls, c)
@@ -110,6 +114,7 @@ func (b *Batcher[T]) run(current *batch[T]) {
 		}
 		current.cancel()
 		close(current.done)
+		runtime.Gosched() // lets the callers that are ready join the next batch
 		current = b.after(current)
 	}
 }

@@ -2,12 +2,14 @@
 package link
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"log/slog"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/cenkalti/backoff/v5"
@@ -32,11 +34,12 @@ type Config struct {
 
 // Link is a connection that is made again whenever it is asked for and found dead.
 type Link struct {
-	config Config
-	name   string
-	life   context.Context
-	end    context.CancelFunc
-	dialer sync.WaitGroup
+	config  Config
+	name    string
+	life    context.Context
+	end     context.CancelFunc
+	dialer  sync.WaitGroup
+	alarmed atomic.Pointer[amqp091.Connection] // the connection, while an alarm blocks it
 
 	mu      sync.Mutex
 	conn    *amqp091.Connection
@@ -135,11 +138,33 @@ func (l *Link) dialEach() (*amqp091.Connection, error) {
 		l.next++
 		conn, err := dial(l.life, url, l.config.AMQP, l.name)
 		if err == nil {
+			go l.followAlarms(conn, conn.NotifyBlocked(make(chan amqp091.Blocking, 1)))
 			return conn, nil
 		}
 		errs = append(errs, err)
 	}
 	return nil, errors.Join(errs...)
+}
+
+func (l *Link) followAlarms(conn *amqp091.Connection, alarms <-chan amqp091.Blocking) {
+	defer l.alarmed.CompareAndSwap(conn, nil)
+	for alarm := range alarms {
+		if !alarm.Active {
+			l.alarmed.Store(nil)
+			continue
+		}
+		l.alarmed.Store(conn)
+		l.config.Logger.Warn("RabbitMQ has blocked publishing; messages that need a copy stay unacknowledged until it ends", "reason", alarm.Reason)
+	}
+}
+
+// Alarmed reports that the broker is holding back this link's publishes for lack of memory or disk.
+func (l *Link) Alarmed() bool { return l.alarmed.Load() != nil }
+
+// Drop gives up on conn at once, so that the next caller gets a new one.
+func (l *Link) Drop(conn *amqp091.Connection, why error) {
+	l.config.Logger.Warn("dropping the connection to RabbitMQ", "connection", l.name, "reason", why)
+	_ = conn.CloseDeadline(time.Now())
 }
 
 // Close ends the connection, and with it every call that waits on the broker. It takes
@@ -155,6 +180,12 @@ func (l *Link) Close() {
 	}
 	l.end()
 	l.dialer.Wait()
+}
+
+// VHost is the virtual host of a link from [Open].
+func (l *Link) VHost() string {
+	uri, _ := parse(strings.TrimSpace(l.config.URLs[0]))
+	return cmp.Or(l.config.AMQP.Vhost, uri.Vhost)
 }
 
 // FrameSize is the frame size that a link from [Open] agreed with the broker, at most the

@@ -33,10 +33,13 @@ func New(config Config) (message.HandlerMiddleware, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	handle := config.withStore
+	c := &deduplicator{Config: config}
+	// A claim or renewal must leave time to use it, or to try again.
+	c.leaseCalls.timeout, c.lastCalls.timeout = min(storeTimeout, config.Lease/3), storeTimeout
+	handle := c.withStore
 	switch {
 	case config.Inbox != nil:
-		handle = config.withInbox
+		handle = c.withInbox
 	case config.Store == nil || config.Store == None:
 		return func(next message.HandlerFunc) message.HandlerFunc { return next }, nil
 	}
@@ -54,7 +57,12 @@ func New(config Config) (message.HandlerMiddleware, error) {
 	}, nil
 }
 
-func (c *Config) withStore(d *delivery.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+type deduplicator struct {
+	Config
+	leaseCalls, lastCalls deadlines
+}
+
+func (c *deduplicator) withStore(d *delivery.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
 	if key == "" {
 		return d.Call(next, msg)
 	}

@@ -26,8 +26,8 @@ type Inbox interface {
 // errResolved rolls back a failure that a middleware further in has dealt with.
 var errResolved = errors.New("resolved without success")
 
-func (c *Config) withInbox(d *delivery.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
-	detached := context.WithoutCancel(msg.Context())
+func (c *deduplicator) withInbox(d *delivery.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	values := msg.Context()
 	called := false
 	outputs, err := c.Inbox.Once(msg.Context(), key, c.Window, func(ctx context.Context) ([]*message.Message, error) {
 		called = true
@@ -56,9 +56,7 @@ func (c *Config) withInbox(d *delivery.Delivery, key string, next message.Handle
 		if err != nil || d.Resolved() {
 			return err
 		}
-		ctx, cancel := context.WithTimeout(detached, storeTimeout)
-		defer cancel()
-		if err := c.Inbox.Published(ctx, key); err != nil {
+		if err := c.Inbox.Published(c.lastCalls.from(values), key); err != nil {
 			d.Subscription.Log().Error("cannot clear published outputs from the inbox; a resend would publish them again", "error", err)
 		}
 		return nil

@@ -52,6 +52,9 @@ func ByFunc(key func(*message.Message) string) Key { return Key{kind: byFunc, fn
 // of returns the stored key of msg, which is empty if it has none.
 func (k Key) of(d *delivery.Delivery, msg *message.Message) (key string, err error) {
 	queue := d.Subscription.Queue
+	if namespace := d.Subscription.Namespace; namespace != "" {
+		queue = namespace + "\x00" + queue
+	}
 	correlationID := cmp.Or(middleware.MessageCorrelationID(msg), d.CorrelationID)
 	var id string
 	switch k.kind {

@@ -9,9 +9,9 @@ import (
 // lease is one call's claim on a key. It costs a timer, and a goroutine only once the
 // call has lasted until the first renewal.
 type lease struct {
-	*Config
+	*deduplicator
 	key, owner string
-	detached   context.Context // for store calls, which must outlast the handler's context
+	values     context.Context // the handler's, which store calls must outlast
 
 	claimed time.Time // when the claim was sent; zero if it was not granted
 	cancel  context.CancelCauseFunc
@@ -19,8 +19,8 @@ type lease struct {
 	ended   chan struct{}
 }
 
-func newLease(ctx context.Context, config *Config, key, owner string) *lease {
-	return &lease{Config: config, key: key, owner: owner, detached: context.WithoutCancel(ctx)}
+func newLease(ctx context.Context, d *deduplicator, key, owner string) *lease {
+	return &lease{deduplicator: d, key: key, owner: owner, values: ctx}
 }
 
 // A lease is renewed when a third of it has passed. Its handler is cancelled with a sixth
@@ -28,12 +28,8 @@ func newLease(ctx context.Context, config *Config, key, owner string) *lease {
 func (l *lease) renewAfter() time.Duration  { return l.Lease / 3 }
 func (l *lease) cancelAfter() time.Duration { return l.Lease - l.Lease/6 }
 
-// callTimeout leaves time to use a claim, and to try a renewal again.
-func (l *lease) callTimeout() time.Duration { return min(storeTimeout, l.Lease/3) }
-
 func (l *lease) claim() (State, error) {
-	ctx, cancel := context.WithTimeout(l.detached, l.callTimeout())
-	defer cancel()
+	ctx := l.leaseCalls.from(l.values)
 	sent := time.Now()
 	state, err := l.Store.Claim(ctx, l.key, l.owner, l.Lease)
 	if err == nil {
@@ -81,22 +77,19 @@ func (l *lease) keep() {
 }
 
 func (l *lease) renew() (bool, error) {
-	ctx, cancel := context.WithTimeout(l.detached, l.callTimeout())
-	defer cancel()
+	ctx := l.leaseCalls.from(l.values)
 	return l.Store.Renew(ctx, l.key, l.owner, l.Lease)
 }
 
 func (l *lease) commit() error {
 	defer l.stop()
-	ctx, cancel := context.WithTimeout(l.detached, storeTimeout)
-	defer cancel()
+	ctx := l.lastCalls.from(l.values)
 	return l.Store.Commit(ctx, l.key, l.Window)
 }
 
 func (l *lease) release() error {
 	defer l.stop()
-	ctx, cancel := context.WithTimeout(l.detached, storeTimeout)
-	defer cancel()
+	ctx := l.lastCalls.from(l.values)
 	return l.Store.Release(ctx, l.key, l.owner)
 }
 

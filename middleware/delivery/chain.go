@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"runtime"
 	"runtime/debug"
 	"time"
 
@@ -23,37 +24,43 @@ func Wrap(h HandlerFunc) message.HandlerFunc {
 			d = withoutBroker(ctx)
 			ctx = d.context(ctx)
 		}
-		if !d.enter(msg) {
-			return h(d, msg)
+		if d.enter(msg) {
+			return d.runOutermost(ctx, h, msg)
 		}
-		d.abandon()
-		if d.ackedGone {
-			ctx = context.WithoutCancel(ctx) // the ack has cancelled it
-			if d.owned {
-				d.outliveSubscription()
-			}
-		}
-
-		// The handler gets a stand-in, so that its own Ack or Nack cannot hide the router's.
-		d.msg = message.NewMessageWithContext(ctx, msg.UUID, msg.Payload)
-		d.msg.Metadata = msg.Metadata
-
-		d.chainErr = ErrNacked // stands if h never returns
-		defer d.leave(msg)
-		outputs, err := h(d, d.msg)
-		d.chainErr = err
-		for _, output := range outputs {
-			d.stamp("", output)
-			// A Timeout or a lease has cancelled the handler's context by now.
-			if output.Context().Done() != nil {
-				output.SetContext(context.WithoutCancel(output.Context()))
-			}
-		}
-		if d.ackedEarly && len(outputs) > 0 && d.Broker != nil {
-			d.takeBackAck(msg)
-		}
-		return outputs, err
+		return h(d, msg)
 	}
+}
+
+func (d *Delivery) runOutermost(ctx context.Context, h HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	growStack()
+	d.abandon()
+	if d.ackedGone {
+		ctx = context.WithoutCancel(ctx) // the ack has cancelled it
+		if d.owned {
+			d.outliveSubscription()
+		}
+	}
+
+	// The handler gets a stand-in, so that its own Ack or Nack cannot hide the router's.
+	d.msg = message.NewMessage(msg.UUID, msg.Payload)
+	d.msg.Metadata = msg.Metadata
+	d.msg.SetContext(&standInContext{ctx, d.msg, d})
+
+	d.chainErr = ErrNacked // stands if h never returns
+	defer d.leave(msg)
+	outputs, err := h(d, d.msg)
+	d.chainErr = err
+	for _, output := range outputs {
+		d.stamp("", output)
+		// A Timeout or a lease has cancelled the handler's context by now.
+		if output.Context().Done() != nil {
+			output.SetContext(context.WithoutCancel(output.Context()))
+		}
+	}
+	if d.ackedEarly && len(outputs) > 0 && d.Broker != nil {
+		d.takeBackAck(msg)
+	}
+	return outputs, err
 }
 
 // takeBackAck undoes the ack of a middleware such as InstantAck in front of ours. It would
@@ -105,7 +112,7 @@ func (d *Delivery) enter(msg *message.Message) bool {
 		d.Subscription.ackHabit.CompareAndSwap(habitUnknown, acksLast)
 	}
 	d.managed, d.started = true, time.Now()
-	d.outcome, d.causes = Outcome{}, causes{}
+	d.fate, d.causes = fate{}, causes{}
 	d.setPhase(running)
 	return true
 }
@@ -157,6 +164,9 @@ func (d *Delivery) Then(outputs []*message.Message, err error, step func(error) 
 	if err != nil || d.Resolved() {
 		return nil, step(err)
 	}
+	if d.steps == nil {
+		d.steps = d.stepsRoom[:0]
+	}
 	d.steps = append(d.steps, step)
 	return outputs, nil
 }
@@ -173,4 +183,13 @@ func (e *PanicError) Error() string { return fmt.Sprintf("panic: %v\n\n%s", e.Va
 func (e *PanicError) Unwrap() error {
 	err, _ := e.Value.(error)
 	return err
+}
+
+// growStack makes room for the chain in one step, while there are few frames to move. The
+// router starts a goroutine for each message, whose stack would otherwise double twice from deep inside.
+//
+//go:noinline
+func growStack() {
+	var room [4 << 10]byte
+	runtime.KeepAlive(&room)
 }

@@ -48,9 +48,17 @@ type Delivery struct {
 	watched    bool
 	chainErr   error
 	steps      []func(error) error
-	outcome    Outcome
+	stepsRoom  [4]func(error) error // the pond's chain, with no allocation
+	fate       fate
 	started    time.Time
 	took       time.Duration
+}
+
+// fate is the part of an [Outcome] that resolving decides.
+type fate struct {
+	kind  Kind
+	err   error
+	delay time.Duration
 }
 
 type phase int
@@ -97,11 +105,21 @@ func From(ctx context.Context) *Delivery {
 // to the next handler, so a delivery in the context may be another message's.
 func Of(msg *message.Message) *Delivery {
 	ctx := msg.Context()
+	if own, ok := ctx.(*standInContext); ok && own.msg == msg {
+		return own.delivery
+	}
 	d := From(ctx)
 	if d == nil || !d.Subscription.belongsTo(message.HandlerNameFromCtx(ctx)) {
 		return nil
 	}
 	return d
+}
+
+// standInContext spares each inner middleware a walk down the router's chain of values.
+type standInContext struct {
+	context.Context
+	msg      *message.Message
+	delivery *Delivery
 }
 
 // Received returns a fresh copy of the message as it arrived. Where the transport
@@ -124,7 +142,7 @@ func (d *Delivery) Managed() bool {
 }
 
 // Resolved reports whether the message's fate is decided, so that it can be acked.
-func (d *Delivery) Resolved() bool { return d.outcome.Kind != "" }
+func (d *Delivery) Resolved() bool { return d.fate.kind != "" }
 
 // Returning reports that the message goes back to its queue by itself. A failure then
 // spends no retry and makes no copy.

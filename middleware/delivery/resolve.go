@@ -20,7 +20,7 @@ const (
 // Resolve decides that the message is done with and needs no copy.
 func (d *Delivery) Resolve(kind Kind, cause error) {
 	d.stopClock()
-	d.outcome = Outcome{Kind: kind, Err: cause}
+	d.fate = fate{kind: kind, err: cause}
 }
 
 // Delay resolves the message with a copy that returns later and carries record. While no
@@ -35,14 +35,14 @@ func (d *Delivery) Delay(kind Kind, cause error, wait Wait, record Record) error
 	record.Replayed, record.bounced = time.Time{}, false
 	for pause := minStorePause; !d.Returning(); pause = min(2*pause, maxStorePause) {
 		record.Due = time.Now().Add(wait.Delay)
-		outcome := Outcome{Kind: kind, Err: cause, Delay: wait.Delay}
+		stored := fate{kind: kind, err: cause, delay: wait.Delay}
 		err := d.Broker.Delay(d.life, wait, record)
 		if errors.Is(err, ErrTooLarge) {
-			outcome = Outcome{Kind: Parked, Err: errors.Join(cause, err)}
-			err = d.Broker.Park(d.life, d.parked(record, outcome.Err))
+			stored = fate{kind: Parked, err: errors.Join(cause, err)}
+			err = d.Broker.Park(d.life, d.parked(record, stored.err))
 		}
 		if err == nil {
-			d.outcome = outcome
+			d.fate = stored
 			return nil
 		}
 		if d.life.Err() != nil {
@@ -84,10 +84,13 @@ func (d *Delivery) GiveUp(cause error, keep func(context.Context, Record) (Kind,
 	if record.Reason == "" {
 		record = record.Failed(cause)
 	}
+	if d.msg == nil { // no handler ran, so it is as suspect as before
+		record.Suspicions = d.Record.Suspicions
+	}
 	record = d.parked(record, cause)
 	kind, err := keep(d.life, record)
 	if err == nil {
-		d.outcome = Outcome{Kind: kind, Err: cause}
+		d.fate = fate{kind: kind, err: cause}
 		return nil
 	}
 	record.Parked = time.Time{}

@@ -139,7 +139,7 @@ func (d *Delivery) finish(err error) (ack bool) {
 	}
 	ack = err == nil || d.Resolved()
 	if !ack {
-		d.outcome = Outcome{Kind: Interrupted, Err: err}
+		d.fate = fate{kind: Interrupted, err: err}
 	}
 	d.report()
 	return ack
@@ -150,8 +150,7 @@ func (d *Delivery) report() {
 	if sub.OnOutcome == nil || (d.msg == nil && d.Broker == nil) {
 		return
 	}
-	outcome := d.outcome
-	outcome.Kind = cmp.Or(outcome.Kind, Handled)
+	outcome := Outcome{Kind: cmp.Or(d.fate.kind, Handled), Err: d.fate.err, Delay: d.fate.delay}
 	outcome.Handler, outcome.Queue = sub.Handler(), sub.Queue
 	if outcome.Message = d.msg; d.msg == nil {
 		outcome.Message = d.Received()

@@ -12,6 +12,8 @@ import (
 type Subscription struct {
 	Topic string
 	Queue string
+	// Namespace tells apart queues of one name that share a dedup store, as in two vhosts.
+	Namespace string
 	// OnOutcome, if set, hears of every outcome.
 	OnOutcome func(Outcome)
 	// OnTiers, if set, hears once of the delays that the handler's policy lists.
