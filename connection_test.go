@@ -154,6 +154,21 @@ func TestBrokerFaults(t *testing.T) {
 		assert.Empty(t, r.Outcomes(delivery.Parked))
 	})
 
+	t.Run("a tier that never answers holds up neither its own queue nor another", func(t *testing.T) {
+		r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(broker.URL(), "classic"), Default: withSteps(50 * ms)})
+		r.Router.AddConsumerHandler("other", r.Queue+"-other", r.Subscriber(millpond.SubscriberConfig{}), failOnce)
+		r.Handle(100, failOnce)
+		r.Send(r.Queue, "warm")
+		r.Await(delivery.Handled, 1)
+		tier := fmt.Sprintf("'%%2F_%s.retry.50ms'", r.Queue) // like a quorum queue with no leader
+		broker.Ctl("eval", "sys:suspend("+tier+").")
+		defer broker.Ctl("eval", "sys:resume("+tier+").")
+
+		r.Send(r.Queue, numbered(300)...)
+		r.Send(r.Queue+"-other", numbered(10)...)
+		r.Await(delivery.Handled, 1+300+10)
+	})
+
 	t.Run("a memory alarm, then a failure, then Close", func(t *testing.T) {
 		r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(broker.URL(), "quorum"), Default: withSteps(time.Hour)})
 		alarmed, failing := make(chan struct{}), make(chan struct{})

@@ -162,7 +162,7 @@ func (c *Client) keepUnadapted(handler message.HandlerFunc) message.HandlerFunc 
 }
 
 func (c *Client) parkStray(msg *message.Message, cause error) error {
-	ctx, cancel := context.WithTimeout(c.life, slowCopy)
+	ctx, cancel := context.WithTimeout(c.life, defaultPublishTimeout)
 	defer cancel()
 	p, err := amqp.DefaultMarshaler{}.Marshal(msg)
 	if err != nil {

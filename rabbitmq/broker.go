@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -15,8 +14,6 @@ import (
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
-
-const slowCopy = 30 * time.Second
 
 // inHand is the delivery.Broker of one message.
 type inHand struct {
@@ -66,7 +63,13 @@ func (h *inHand) Delay(ctx context.Context, wait delivery.Wait, record delivery.
 	if err != nil {
 		return err
 	}
-	return h.store(ctx, parcel)
+	if !wait.Listed || h.queue.ephemeral() {
+		return h.store(ctx, parcel)
+	}
+	if answered, err := c.tiers.try(ctx, parcel.RoutingKey, func(ctx context.Context) error { return h.store(ctx, parcel) }); answered {
+		return err
+	}
+	return h.Delay(ctx, delivery.Wait{Delay: wait.Delay}, record)
 }
 
 func (h *inHand) Park(ctx context.Context, record delivery.Record) error {
@@ -126,9 +129,6 @@ func (h *inHand) store(ctx context.Context, p parcel) error {
 		})()
 	}
 	c := h.queue.client
-	defer time.AfterFunc(slowCopy, func() {
-		c.config.Logger.Warn("the broker has not confirmed a copy yet, as under a memory or disk alarm; keeping the delivery", "queue", h.queue.name)
-	}).Stop()
 	p.ageFirst = h.unhurried
 	return c.store(ctx, p)[0]
 }

@@ -52,6 +52,7 @@ type Client struct {
 	sender    *confirm.Sender
 	declarer  *declarer
 	solitude  *solitude
+	tiers     silentTiers
 	life      context.Context
 	end       context.CancelFunc
 
@@ -80,6 +81,7 @@ func Connect(config Config) (*Client, error) {
 		subscribers: map[*Subscriber]struct{}{}, subscriptions: map[*subscription]struct{}{},
 	}
 	c.life, c.end = context.WithCancel(context.Background())
+	c.tiers.link, c.tiers.logger = c.publish, config.Logger
 	c.sender = confirm.NewSender(c.publish)
 	c.declarer = newDeclarer(c.life, control, config.Scheme)
 	c.frameSize = control.FrameSize()

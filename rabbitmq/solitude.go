@@ -4,6 +4,7 @@ import (
 	"context"
 	"math"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"golang.org/x/sync/semaphore"
@@ -21,8 +22,8 @@ const (
 // solitude lets one suspect at a time run with no other handler of the client beside it.
 type solitude struct {
 	floor, trial *semaphore.Weighted
-	// The holder of trial owns these.
-	nextTrial, nextClearing time.Time
+	nextTrial    atomic.Pointer[time.Time]
+	nextClearing time.Time // the holder of trial owns it
 }
 
 func newSolitude() *solitude {
@@ -35,32 +36,42 @@ func (s *solitude) join(ctx context.Context) bool {
 
 func (s *solitude) part() { s.floor.Release(1) }
 
+// rest gives the other handlers twice the time that the last trial cost them, so that many
+// suspects cannot starve them.
+func (s *solitude) rest(ctx context.Context) error {
+	if next := s.nextTrial.Load(); next != nil {
+		return sleep(ctx, time.Until(*next))
+	}
+	return nil
+}
+
+// beginTrial clears the floor if it can. The trial ends by itself after solitudeLimit.
 func (s *solitude) beginTrial(ctx context.Context) (end func(), err error) {
 	if err := s.trial.Acquire(ctx, 1); err != nil {
 		return nil, err
 	}
-	_ = sleep(ctx, time.Until(s.nextTrial))
-	return func() { s.trial.Release(1) }, nil
-}
-
-// clearFloor needs a trial to have begun. The other handlers then get twice the time that
-// they lost before the next one, so that many suspects cannot starve them.
-func (s *solitude) clearFloor(ctx context.Context) (reopen func()) {
 	began := time.Now()
-	if began.Before(s.nextClearing) {
-		return func() {}
-	}
-	ctx, cancel := context.WithTimeout(ctx, solitudeLimit)
-	defer cancel()
-	if s.floor.Acquire(ctx, everyone) != nil {
-		s.nextClearing = time.Now().Add(crowdedFor)
-		return func() {}
-	}
-	release := sync.OnceFunc(func() { s.floor.Release(everyone) })
+	cleared := began.After(s.nextClearing) && s.clearFloor(ctx)
+	release := sync.OnceFunc(func() {
+		if cleared {
+			s.floor.Release(everyone)
+			s.nextTrial.Store(new(time.Now().Add(2 * time.Since(began))))
+		}
+		s.trial.Release(1)
+	})
 	limit := time.AfterFunc(solitudeLimit, release)
 	return func() {
 		limit.Stop()
 		release()
-		s.nextTrial = time.Now().Add(2 * min(time.Since(began), 2*solitudeLimit))
+	}, nil
+}
+
+func (s *solitude) clearFloor(ctx context.Context) bool {
+	ctx, cancel := context.WithTimeout(ctx, solitudeLimit)
+	defer cancel()
+	if s.floor.Acquire(ctx, everyone) != nil {
+		s.nextClearing = time.Now().Add(crowdedFor)
+		return false
 	}
+	return true
 }

@@ -37,6 +37,9 @@ func (s *subscription) emptySuspects() error {
 		if flow, _ := s.shared.Flow(); flow == delivery.FlowNone {
 			return false, nil
 		}
+		if err := s.client.solitude.rest(s.fetching); err != nil {
+			return false, err
+		}
 		return trial.tryOne()
 	})
 }
@@ -49,11 +52,14 @@ func (s *subscription) handBackSuspects() {
 	}
 	ctx, cancel := context.WithTimeout(s.client.life, farewell)
 	defer cancel()
-	left := unlimitedPrefetch
-	_ = s.eachSuspect(ctx, func(trial *session) (bool, error) { // retiring the session copies them
+	const batch = 100 // what is fetched and then not copied in time counts as a crash
+	fetched := 0
+	_ = s.eachSuspect(ctx, func(trial *session) (bool, error) { // retiring the session copies the rest
 		j, err := trial.fetchSuspect(ctx)
-		left--
-		return j != nil && left > 0, err
+		if fetched++; fetched%batch == 0 {
+			trial.clearMarked()
+		}
+		return j != nil && ctx.Err() == nil, err
 	})
 }
 
@@ -106,16 +112,15 @@ func (s *session) fetchSuspect(ctx context.Context) (*job, error) {
 // tryOne fetches a suspect only once it can run alone, so that a crash while it is
 // unsettled is evidence against it.
 func (s *session) tryOne() (found bool, err error) {
+	if !s.takeSlot() {
+		return false, s.fetching.Err()
+	}
+	defer func() { <-s.slots }()
 	endTrial, err := s.client.solitude.beginTrial(s.fetching)
 	if err != nil {
 		return false, err
 	}
 	defer endTrial()
-	if !s.takeSlot() {
-		return false, s.fetching.Err()
-	}
-	defer func() { <-s.slots }()
-	defer s.client.solitude.clearFloor(s.fetching)()
 
 	j, err := s.fetchSuspect(s.life) // a stop must not leave it fetched and unmarked
 	if j == nil {

@@ -14,8 +14,9 @@ import (
 const (
 	// The only limit that is out of reach on every version: -1 drops at once on 3.x.
 	noDeliveryLimit = int64(math.MaxInt32)
-	// Suspects go back to their queue after this long if no subscriber tries them.
-	suspectsTTL = 10 * time.Minute
+	// Suspects go back to their queue after this long if no subscriber tries them. It is
+	// long enough for the slowest crash loop, since the count of crashes is lost with the move.
+	suspectsTTL = time.Hour
 	// An expiring tier outlives its last message by at least this, less the time between declarations.
 	expiryMargin = time.Minute
 )

@@ -2,10 +2,12 @@ package confirm
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"fmt"
 	"strings"
 	"sync"
+	"sync/atomic"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"golang.org/x/sync/semaphore"
@@ -36,7 +38,10 @@ type channel struct {
 	// returns has a place for every unconfirmed message, since the library drops a
 	// return that it cannot hand over, and the publish would then look like a success.
 	returns  chan amqp091.Return
-	whyEnded func() error
+	conn     *amqp091.Connection
+	heard    atomic.Bool // a confirm has come since the watcher last looked
+	ended    chan struct{}
+	whyEnded error
 
 	mu      sync.Mutex
 	pending map[*attempt]struct{}
@@ -61,18 +66,15 @@ func openChannel(ctx context.Context, l *link.Link, size int64) (*channel, error
 		return nil, err
 	}
 	closes := ch.NotifyClose(make(chan *amqp091.Error, 1))
-	return &channel{
-		Channel: ch,
-		room:    semaphore.NewWeighted(size),
-		returns: ch.NotifyReturn(make(chan amqp091.Return, size)),
-		pending: map[*attempt]struct{}{},
-		whyEnded: sync.OnceValue(func() error {
-			if err := <-closes; err != nil {
-				return err
-			}
-			return amqp091.ErrClosed
-		}),
-	}, nil
+	c := &channel{
+		Channel: ch, conn: conn, room: semaphore.NewWeighted(size), returns: ch.NotifyReturn(make(chan amqp091.Return, size)),
+		pending: map[*attempt]struct{}{}, ended: make(chan struct{}),
+	}
+	go func() {
+		c.whyEnded = cmp.Or(<-closes, amqp091.ErrClosed)
+		close(c.ended)
+	}()
+	return c, nil
 }
 
 // send publishes all the flights before it waits for any, and answers those it can.
@@ -97,12 +99,12 @@ func (c *channel) send(ctx context.Context, flights []*flight) (err error) {
 		a := &attempts[i]
 		a.confirm, err = c.PublishWithDeferredConfirm(a.Exchange, a.RoutingKey, !a.AllowUnroutable, false, a.Publishing)
 	}
-	waitErr := awaitConfirms(ctx, attempts)
+	waitErr := c.awaitConfirms(ctx, attempts)
 	c.collect(attempts, flights)
 	if waitErr != nil {
 		// The unconfirmed keep their room, which is what bounds memory under an alarm.
 		go func() {
-			_ = awaitConfirms(context.Background(), attempts)
+			_ = c.awaitConfirms(context.Background(), attempts)
 			c.collect(nil, nil)
 			c.room.Release(weight)
 		}()
@@ -110,17 +112,19 @@ func (c *channel) send(ctx context.Context, flights []*flight) (err error) {
 	}
 	c.room.Release(weight)
 	if c.IsClosed() {
-		return c.whyEnded()
+		<-c.ended
+		return c.whyEnded
 	}
 	return err
 }
 
-func awaitConfirms(ctx context.Context, attempts []attempt) error {
-	for i := len(attempts) - 1; i >= 0; i-- { // the last one usually covers the rest
+func (c *channel) awaitConfirms(ctx context.Context, attempts []attempt) error {
+	for i := range attempts {
 		if confirm := attempts[i].confirm; confirm != nil {
 			if _, err := confirm.WaitContext(ctx); err != nil {
 				return err
 			}
+			c.heard.Store(true)
 		}
 	}
 	return nil

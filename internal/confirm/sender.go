@@ -48,6 +48,7 @@ type Sender struct {
 	private *semaphore.Weighted
 	turn    *semaphore.Weighted // guards shared
 	shared  *channel
+	doubts  doubts
 }
 
 // NewSender returns a sender that lasts as long as l.
@@ -88,17 +89,24 @@ func (s *Sender) sendChunk(ctx context.Context, flights []*flight) {
 			// A refusal closes the channel without saying whose fault it was.
 			private, err = s.sendShared(ctx, flights)
 		}
-		var cutOff []*flight
+		flights = unanswered(flights)
 		for _, f := range flights {
-			if !f.answered {
-				cutOff = append(cutOff, f)
-				f.err = fmt.Errorf("%w: %w", ErrUnconfirmed, err)
-			}
+			f.err = fmt.Errorf("%w: %w", ErrUnconfirmed, err)
 		}
-		if flights = cutOff; len(flights) == 0 || ctx.Err() != nil || errors.Is(err, link.ErrClosed) {
+		if len(flights) == 0 || ctx.Err() != nil || errors.Is(err, link.ErrClosed) {
 			return
 		}
 	}
+}
+
+func unanswered(flights []*flight) []*flight {
+	var rest []*flight
+	for _, f := range flights {
+		if !f.answered {
+			rest = append(rest, f)
+		}
+	}
+	return rest
 }
 
 func (s *Sender) sendShared(ctx context.Context, flights []*flight) (refused bool, err error) {
@@ -106,14 +114,19 @@ func (s *Sender) sendShared(ctx context.Context, flights []*flight) (refused boo
 		return false, err
 	}
 	if s.shared == nil || s.shared.IsClosed() {
-		s.shared, err = openChannel(ctx, s.link, window)
+		if s.shared, err = openChannel(ctx, s.link, window); err == nil {
+			go s.watch(s.shared)
+		}
 	}
 	ch := s.shared
 	s.turn.Release(1)
 	if err != nil {
 		return false, err
 	}
-	err = ch.send(ctx, flights)
+	err = s.doubts.resolve(ctx, flights, func(f *flight) error { return ch.send(ctx, []*flight{f}) })
+	if err == nil {
+		err = ch.send(ctx, unanswered(flights))
+	}
 	return isRefusal(err), err
 }
 
