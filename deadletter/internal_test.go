@@ -130,3 +130,17 @@ func TestStatusSkipsRecentMissesButNotTheWorkQueueOrItsDLQ(t *testing.T) {
 	client.misses.names[queue+".retry.5m"] = miss{last: time.Now().Add(-maxMissAge)}
 	assert.Len(t, status().Tiers, 1)
 }
+
+func TestANewcomerIsToldWhateverItsPriority(t *testing.T) {
+	began := time.Now()
+	for _, at := range []time.Time{began.Add(-time.Second), began.Add(time.Second)} {
+		text := at.Format(time.RFC3339Nano)
+		for _, headers := range []amqp091.Table{
+			{headerRenewed: text}, {"millpond-parked": text}, {"millpond-replayed": text}, {"x-death": []any{amqp091.Table{"time": at}}},
+		} {
+			for _, priority := range []uint8{0, 9} {
+				assert.Equal(t, at.After(began), overtook(&amqp091.Delivery{Priority: priority, Headers: headers}, began), "%d %v", priority, headers)
+			}
+		}
+	}
+}

@@ -183,17 +183,16 @@ func TestCausesFallTogether(t *testing.T) {
 func TestAMixedPriorityDLQIsListedOnceEach(t *testing.T) {
 	y := newYard(t)
 	var messages []amqp091.Publishing
-	for i := range 120 { // mostly high, so that copies of the low come up among the high
+	for i := range 120 { // mostly high, so that copies come up among the originals
 		d := amqp091.Delivery{Body: []byte{byte(i)}, Priority: uint8(min(i%10, 1) * 9)}
 		messages = append(messages, y.parked(d, "billing", "odd"))
 	}
 	y.publish(y.dlq, messages...)
 	source := y.source()
-	first := ids(list(t, source, everything))
-	require.Len(t, first, 120)
-	for range 4 { // every second look renews
-		require.ElementsMatch(t, first, ids(list(t, source, everything)))
-	}
+	list(t, source, deadletter.Filter{Limit: 5}) // the next look renews these, while the rest have yet to come
+	listed := ids(list(t, source, everything))
+	assert.Len(t, listed, 120)
+	assert.Equal(t, 120, len(slices.Compact(slices.Sorted(slices.Values(listed)))), "distinct messages")
 }
 
 func TestAQueueNeverSeemsFreeWhileMessagesAreHeld(t *testing.T) {

@@ -113,7 +113,7 @@ func (q *queueScan) visit(ctx context.Context, page []amqp091.Delivery) (gone []
 }
 
 // overtook tells a message that came during the scan. It can pass older ones whatever its
-// priority, since RabbitMQ 4 interleaves priorities.
+// priority, since RabbitMQ 4 does not rank priority 0 strictly last.
 func overtook(d *amqp091.Delivery, began time.Time) bool {
 	if d.Redelivered {
 		return false

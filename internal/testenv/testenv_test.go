@@ -47,14 +47,22 @@ func TestQueueBehindProxy(t *testing.T) {
 
 func TestTakeWaitsForAQuorumQueueThatIsBeingDeclared(t *testing.T) {
 	url := testenv.AMQPURL(t)
-	ch := testenv.Channel(t, url)
-	for i := range 10 {
-		queue, sent := testenv.Name(t)+strconv.Itoa(i), make(chan error, 1)
+	// Many at once slow each other down, which leaves time to meet one half made.
+	const n = 30
+	prefix, sent := testenv.Name(t), make(chan error, n)
+	var channels []*amqp091.Channel
+	for range n {
+		channels = append(channels, testenv.Channel(t, url))
+	}
+	for i, ch := range channels {
 		go func() {
-			time.Sleep(time.Duration(i) * time.Millisecond) // to meet Take at different points
+			queue := prefix + strconv.Itoa(i)
 			_, err := ch.QueueDeclare(queue, true, false, false, false, amqp091.Table{"x-queue-type": "quorum"})
 			sent <- errors.Join(err, ch.Publish("", queue, false, false, amqp091.Publishing{Body: []byte(queue)}))
 		}()
+	}
+	for i := range n {
+		queue := prefix + strconv.Itoa(n-1-i)
 		require.Equal(t, queue, string(testenv.Take(t, url, queue).Body))
 		require.NoError(t, <-sent)
 	}
