@@ -67,7 +67,7 @@ func TestPauseCancelsTheConsumerUntilResume(t *testing.T) {
 	r.Router.AddPlugin(r.Plugin)
 	assert.NoError(t, r.Pause("handler"), "before the first delivery")
 	r.Handle(4, func(*message.Message) error { return nil })
-	assert.ErrorContains(t, r.Pause("hanlder"), `it has ["handler"]`)
+	assert.ErrorContains(t, r.Pause("other"), `it has ["handler"]`)
 	r.Send(r.Queue, numbered(50)...)
 
 	ch := testenv.Channel(t, r.URL)

@@ -62,7 +62,7 @@ func TestEachFormOfDelayIsHonouredAndSpentOnce(t *testing.T) {
 func TestADelayedMessageArrivesWithNoPondRunning(t *testing.T) {
 	t.Parallel()
 	r := rig.New(t, millpond.Config{})
-	require.NoError(t, r.Subscriber(millpond.SubscriberConfig{}).(message.SubscribeInitializer).SubscribeInitialize(r.Queue))
+	require.NoError(t, r.Subscriber(millpond.SubscriberConfig{}).SubscribeInitialize(r.Queue))
 	require.NoError(t, r.Publisher().Publish(r.Queue, delayed("later", 2500*ms)))
 	require.NoError(t, r.Close())
 

@@ -16,10 +16,16 @@ type Pond struct {
 	config    Config
 	policies  *Policies
 	home      *rabbitmq.Client
-	publisher *rabbitmq.Publisher
+	publisher message.Publisher
 
 	mu      sync.Mutex
 	clients map[amqp.ConnectionConfig]*rabbitmq.Client // nil once closed
+}
+
+// Subscriber has the methods of a stock subscriber.
+type Subscriber interface {
+	message.Subscriber
+	message.SubscribeInitializer
 }
 
 // New checks config and connects to the broker. No error holds the password.
@@ -59,25 +65,25 @@ func (p *Pond) Pause(handler string) error { return p.policies.Pause(handler) }
 func (p *Pond) Resume(handler string) error { return p.policies.Resume(handler) }
 
 // Publisher returns the pond's publisher. Its success means confirmed and routed, and it
-// honours Watermill's delay metadata.
-func (p *Pond) Publisher() *rabbitmq.Publisher { return p.publisher }
+// honours Watermill's delay metadata; see [rabbitmq.Publisher].
+func (p *Pond) Publisher() message.Publisher { return p.publisher }
 
 // NewPublisher returns a publisher with other settings, or for another amqp.Config.
-func (p *Pond) NewPublisher(config PublisherConfig) (*rabbitmq.Publisher, error) {
+func (p *Pond) NewPublisher(config PublisherConfig) (message.Publisher, error) {
 	client, err := p.resolve(&config.AMQP)
 	if err != nil {
 		return nil, err
 	}
-	return prefixed(client.NewPublisher(config))
+	return prefixed[message.Publisher](client.NewPublisher(config))
 }
 
-// NewSubscriber returns a subscriber that any number of handlers can share.
-func (p *Pond) NewSubscriber(config SubscriberConfig) (*rabbitmq.Subscriber, error) {
+// NewSubscriber returns a subscriber that any number of handlers can share; see [rabbitmq.Subscriber].
+func (p *Pond) NewSubscriber(config SubscriberConfig) (Subscriber, error) {
 	client, err := p.resolve(&config.AMQP)
 	if err != nil {
 		return nil, err
 	}
-	return prefixed(client.NewSubscriber(config, p.policies.certainTiers()...))
+	return prefixed[Subscriber](client.NewSubscriber(config, p.policies.certainTiers()...))
 }
 
 // Adapt returns config made fit for the stock amqp.NewSubscriber under [Pond.Middleware].
@@ -143,7 +149,8 @@ func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error
 
 func prefixed[T any](value T, err error) (T, error) {
 	if err != nil {
-		err = fmt.Errorf("millpond: %w", err)
+		var none T // not a typed nil
+		return none, fmt.Errorf("millpond: %w", err)
 	}
-	return value, err
+	return value, nil
 }

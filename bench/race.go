@@ -19,7 +19,7 @@ type contender struct {
 }
 
 type result struct {
-	messages  int
+	messages int
 	// cpu is the time that this process ran, and servers that of the rest of the machine.
 	wall, cpu, servers time.Duration
 }

@@ -21,7 +21,7 @@ type subscriber struct {
 }
 
 // NewSubscriber returns a subscriber that settles messages as the real one does.
-func (p *Pond) NewSubscriber(config millpond.SubscriberConfig) (message.Subscriber, error) {
+func (p *Pond) NewSubscriber(config millpond.SubscriberConfig) (millpond.Subscriber, error) {
 	config.AMQP = orElse(config.AMQP, p.amqp)
 	s := &subscriber{pond: p, config: config}
 	s.closing, s.close = context.WithCancel(p.life)
@@ -33,16 +33,25 @@ func (s *subscriber) Close() error {
 	return nil
 }
 
-func (s *subscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
-	config := s.config.AMQP
-	name := config.Queue.GenerateName(topic)
-	s.pond.declare(binding{config.Exchange.GenerateName(topic), config.Exchange.Type, config.QueueBind.GenerateRoutingKey(topic), name})
+func (s *subscriber) SubscribeInitialize(topic string) error {
+	s.declare(topic)
+	return nil
+}
 
+func (s *subscriber) declare(topic string) (queue string) {
+	config := s.config.AMQP
+	queue = config.Queue.GenerateName(topic)
+	s.pond.declare(binding{config.Exchange.GenerateName(topic), config.Exchange.Type, config.QueueBind.GenerateRoutingKey(topic), queue})
+	return queue
+}
+
+func (s *subscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
+	name := s.declare(topic)
 	fetching, stop := context.WithCancel(ctx)
 	context.AfterFunc(s.closing, stop)
 	life, end := context.WithCancel(context.WithoutCancel(ctx))
 	sub := &subscription{
-		pond: s.pond, queue: config.Queue, fetching: fetching, life: life, out: make(chan *message.Message),
+		pond: s.pond, queue: s.config.AMQP.Queue, fetching: fetching, life: life, out: make(chan *message.Message),
 		shared: &delivery.Subscription{Topic: topic, Queue: name, OnOutcome: s.pond.Report},
 	}
 	s.pond.running.Go(func() {

@@ -11,12 +11,11 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/topology"
 )
 
 const (
-	// A quorum queue younger than this can vanish in a broker crash, confirmed messages and all.
-	safeAge = time.Second
 	// A queue whose loss no publish would reveal is declared again this often while in use.
 	recheckAfter   = 5 * time.Second
 	maxDeclarers   = 8
@@ -187,7 +186,7 @@ func (dc *declarer) declare(d, last *declaration, plan topology.Plan) {
 		d.isSafe.set(last.isSafe.wait(ctx))
 		return
 	}
-	if err = sleep(ctx, safeAge); err == nil {
+	if err = sleep(ctx, quorum.SafeAge); err == nil {
 		// An answer on the same connection shows that the broker outlived the wait.
 		err = link.Do(ctx, func() error { return topology.Exists(conn, plan) })
 	}

@@ -9,6 +9,7 @@ import (
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -61,14 +62,14 @@ func (j *job) setAsideIfSuspect(d *amqp091.Delivery) bool {
 // clearMarked copies the marked jobs as they are, so that a clean stop adds no suspicion.
 // Those it cannot copy in time go back to their queue like the rest.
 func (s *session) clearMarked() {
-	ctx, cancel := context.WithTimeout(context.Background(), safeAge+farewell)
+	ctx, cancel := context.WithTimeout(context.Background(), quorum.SafeAge+farewell)
 	defer cancel()
 	var copying sync.WaitGroup
 	for key := range s.marked.Range {
 		j := key.(*job)
 		copying.Go(func() {
 			hand := inHand{arrival: j.arrival, queue: j.queue, unhurried: true}
-			if !s.channel.IsClosed() && hand.Delay(ctx, delivery.Wait{Delay: span.ShortHold, Listed: true}, j.record) == nil {
+			if !s.channel.IsClosed() && hand.Delay(ctx, delivery.Wait{Delay: span.ShortPutOff, Listed: true}, j.record) == nil {
 				j.ack()
 			}
 		})

@@ -56,7 +56,7 @@ func (s Scheme) Suspects(queue string) Queue {
 // Plan is what a work queue needs for a policy with these delays, at priority 0 and the
 // given ones. It includes the two tiers in which messages are put off, and not the work queue.
 func (s Scheme) Plan(queue string, delays []time.Duration, priorities ...uint8) Plan {
-	delays = append([]time.Duration{span.ShortHold, span.LongHold}, delays...)
+	delays = append([]time.Duration{span.ShortPutOff, span.LongPutOff}, delays...)
 	slices.Sort(delays)
 	var plan Plan
 	for _, priority := range append([]uint8{0}, priorities...) {

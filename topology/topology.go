@@ -1,5 +1,5 @@
 // Package topology describes Millpond's queues and exchanges as plain data, and declares,
-// verifies and exports them. Names and arguments are a stored format; see docs/formats.md.
+// verifies and exports them. Names and arguments are a stored format; see docs/topology.md.
 package topology
 
 import (

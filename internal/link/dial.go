@@ -64,7 +64,7 @@ func dial(ctx context.Context, url string, config amqp091.Config, name string) (
 		}
 		_ = conn.SetDeadline(time.Now().Add(timeout)) // for the handshake, which clears it
 		stop := context.AfterFunc(ctx, func() { _ = conn.Close() })
-		return &socket{Conn: conn, reader: bufio.NewReaderSize(conn, readBuffer), onClose: stop}, nil
+		return &socket{Conn: conn, reader: bufio.NewReaderSize(conn, chunkSize), onClose: stop}, nil
 	}
 
 	conn, err := amqp091.DialConfig(url, config)

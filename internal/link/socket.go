@@ -2,14 +2,15 @@ package link
 
 import (
 	"bufio"
+	"bytes"
 	"net"
 	"sync"
 )
 
-const (
-	readBuffer   = 64 << 10
-	maxIdleBytes = 4 << 20
-)
+const chunkSize = 64 << 10
+
+// Fixed chunks, since one buffer would be copied again and again as large bodies grew it.
+var chunks = sync.Pool{New: func() any { return bytes.NewBuffer(make([]byte, 0, chunkSize)) }}
 
 // socket sends whatever has queued up in one write; the client library would make one for
 // each publish and each ack. Write never blocks, even under a memory alarm, so callers must
@@ -19,10 +20,10 @@ type socket struct {
 	reader  *bufio.Reader
 	onClose func() bool
 
-	mu            sync.Mutex
-	queued, spare []byte
-	flushing      bool
-	err           error
+	mu       sync.Mutex
+	queued   []*bytes.Buffer
+	flushing bool
+	err      error
 }
 
 func (s *socket) Read(p []byte) (int, error) { return s.reader.Read(p) }
@@ -33,7 +34,14 @@ func (s *socket) Write(p []byte) (int, error) {
 	if s.err != nil {
 		return 0, s.err
 	}
-	s.queued = append(s.queued, p...)
+	for rest := p; len(rest) > 0; {
+		if len(s.queued) == 0 || s.queued[len(s.queued)-1].Available() == 0 {
+			s.queued = append(s.queued, chunks.Get().(*bytes.Buffer))
+		}
+		last := s.queued[len(s.queued)-1]
+		n, _ := last.Write(rest[:min(len(rest), last.Available())])
+		rest = rest[n:]
+	}
 	if !s.flushing {
 		s.flushing = true
 		go s.flush()
@@ -46,18 +54,29 @@ func (s *socket) flush() {
 	defer s.mu.Unlock()
 	for len(s.queued) > 0 && s.err == nil {
 		batch := s.queued
-		s.queued, s.spare = s.spare[:0], nil
+		s.queued = nil
 		s.mu.Unlock()
-		_, err := s.Conn.Write(batch)
-		if err != nil {
-			_ = s.Conn.Close() // so that the reader ends the connection
-		}
+		err := s.send(batch)
 		s.mu.Lock()
-		if s.err = err; cap(batch) <= maxIdleBytes {
-			s.spare = batch
-		}
+		s.err = err
 	}
 	s.flushing = false
+}
+
+func (s *socket) send(batch []*bytes.Buffer) error {
+	buffers := make(net.Buffers, len(batch))
+	for i, chunk := range batch {
+		buffers[i] = chunk.Bytes()
+	}
+	_, err := buffers.WriteTo(s.Conn)
+	if err != nil {
+		_ = s.Conn.Close() // so that the reader ends the connection
+	}
+	for _, chunk := range batch {
+		chunk.Reset()
+		chunks.Put(chunk)
+	}
+	return err
 }
 
 func (s *socket) Close() error {

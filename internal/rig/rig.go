@@ -87,7 +87,7 @@ func New(t testing.TB, config millpond.Config, outer ...message.HandlerMiddlewar
 }
 
 // Subscriber returns a new subscriber of the pond.
-func (r *Rig) Subscriber(config millpond.SubscriberConfig) message.Subscriber {
+func (r *Rig) Subscriber(config millpond.SubscriberConfig) millpond.Subscriber {
 	r.t.Helper()
 	subscriber, err := r.NewSubscriber(config)
 	require.NoError(r.t, err)

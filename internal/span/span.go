@@ -14,8 +14,10 @@ const (
 	Day = 24 * time.Hour
 	// Max is the longest delay: a year, leap day included.
 	Max = 366 * Day
-	// ShortHold and LongHold are the two tiers in which a message is put off.
-	ShortHold, LongHold = time.Second, 10 * time.Second
+	// ShortPutOff is how long a message that is put off waits at first.
+	ShortPutOff = time.Second
+	// LongPutOff is how long it waits once that has happened several times in a row.
+	LongPutOff = 10 * time.Second
 )
 
 // Format writes whole milliseconds with no zero parts: 5m, 1h30m, 1s500ms.

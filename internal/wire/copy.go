@@ -1,4 +1,4 @@
-// Package wire is how Millpond's copies of a message look in AMQP. docs/formats.md describes it.
+// Package wire is how Millpond's copies of a message look in AMQP. docs/topology.md describes it.
 package wire
 
 import (

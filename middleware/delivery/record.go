@@ -11,7 +11,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 )
 
-// Header names are a stored format; docs/formats.md lists them.
+// Header names are a stored format; docs/topology.md lists them.
 const (
 	headerQueue       = "millpond-queue"
 	headerRetries     = "millpond-retries"

@@ -12,7 +12,7 @@ import (
 )
 
 const (
-	shortHolds    = 5
+	shortPutOffs  = 5
 	minStorePause = 100 * time.Millisecond
 	maxStorePause = 5 * time.Second
 )
@@ -65,9 +65,9 @@ func (d *Delivery) PutOff(cause error) error {
 }
 
 func (d *Delivery) putOff(cause error, record Record) error {
-	wait := Wait{Delay: span.ShortHold, Listed: true}
-	if record.PutOffs >= shortHolds {
-		wait.Delay = span.LongHold
+	wait := Wait{Delay: span.ShortPutOff, Listed: true}
+	if record.PutOffs >= shortPutOffs {
+		wait.Delay = span.LongPutOff
 	}
 	record.PutOffs++
 	return d.Delay(PutOff, cause, wait, record)

@@ -81,7 +81,7 @@ func (c Config) act(d *delivery.Delivery, cause error) error {
 		d.Resolve(delivery.Discarded, cause)
 		return nil
 	case requeue:
-		wait := delivery.Wait{Delay: span.ShortHold, Listed: true}
+		wait := delivery.Wait{Delay: span.ShortPutOff, Listed: true}
 		return d.Delay(delivery.Requeued, cause, wait, delivery.Record{Queue: d.Record.Queue})
 	case reject:
 		return c.reject(d, cause)

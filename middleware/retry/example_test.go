@@ -28,7 +28,7 @@ func Example() {
 }
 
 func ExamplePermanent() {
-	var err error = io.ErrUnexpectedEOF
+	err := io.ErrUnexpectedEOF
 	handle := func(msg *message.Message) error {
 		switch string(msg.Payload) {
 		case "malformed":

@@ -60,7 +60,7 @@ func New(client redis.UniversalClient) *Store {
 }
 
 // WithPrefix returns a store on the same client whose keys start with prefix instead.
-// Use it where queues of one name, in different brokers or vhosts, share a Redis.
+// Use it where queues of one name, on different brokers, share a Redis.
 func (s *Store) WithPrefix(prefix string) *Store {
 	return &Store{prefix: prefix, pipeline: s.pipeline}
 }
