@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"golang.org/x/sync/semaphore"
@@ -42,6 +43,8 @@ type channel struct {
 	heard    atomic.Bool // a confirm has come since the watcher last looked
 	ended    chan struct{}
 	whyEnded error
+	opened   time.Time
+	nacked   atomic.Bool
 
 	mu      sync.Mutex
 	pending map[*attempt]struct{}
@@ -68,13 +71,24 @@ func openChannel(ctx context.Context, l *link.Link, size int64) (*channel, error
 	closes := ch.NotifyClose(make(chan *amqp091.Error, 1))
 	c := &channel{
 		Channel: ch, conn: conn, room: semaphore.NewWeighted(size), returns: ch.NotifyReturn(make(chan amqp091.Return, size)),
-		pending: map[*attempt]struct{}{}, ended: make(chan struct{}),
+		pending: map[*attempt]struct{}{}, ended: make(chan struct{}), opened: time.Now(),
 	}
 	go func() {
 		c.whyEnded = cmp.Or(<-closes, amqp091.ErrClosed)
 		close(c.ended)
 	}()
 	return c, nil
+}
+
+// isStale is true after a nack. On 3.13, a channel that found a quorum queue full goes on
+// refusing for good if the limit is lifted, where a new channel asks the queue again.
+func (c *channel) isStale() bool { return c.nacked.Load() && time.Since(c.opened) > time.Second }
+
+// retire closes the shared channel once it owes no answer. A late caller finds it closed, and sends again.
+func (c *channel) retire() {
+	_ = c.room.Acquire(context.Background(), window)
+	defer c.room.Release(window)
+	_ = c.Close()
 }
 
 // send publishes all the flights before it waits for any, and answers those it can.
@@ -140,6 +154,7 @@ func (c *channel) collect(attempts []attempt, flights []*flight) {
 				if confirm.Acked() {
 					flights[i].answer(nil)
 				} else if !c.IsClosed() { // a close looks like a nack
+					c.nacked.Store(true)
 					flights[i].answer(fmt.Errorf("%w: basic.nack (a queue is full or unavailable)", ErrRefused))
 				}
 			default:

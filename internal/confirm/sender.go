@@ -113,6 +113,10 @@ func (s *Sender) sendShared(ctx context.Context, flights []*flight) (refused boo
 	if err := s.turn.Acquire(ctx, 1); err != nil {
 		return false, err
 	}
+	if s.shared != nil && s.shared.isStale() {
+		go s.shared.retire()
+		s.shared = nil
+	}
 	if s.shared == nil || s.shared.IsClosed() {
 		if s.shared, err = openChannel(ctx, s.link, window); err == nil {
 			go s.watch(s.shared)
