@@ -34,6 +34,10 @@ func Wrap(h HandlerFunc) message.HandlerFunc {
 func (d *Delivery) runOutermost(ctx context.Context, h HandlerFunc, msg *message.Message) ([]*message.Message, error) {
 	growStack()
 	d.abandon()
+	// A broker counts whole milliseconds, and can be a fraction of one early. More than that is clock skew.
+	if due := d.Record.Due; !due.IsZero() && time.Until(due) <= 2*time.Millisecond {
+		time.Sleep(time.Until(due))
+	}
 	if d.ackedGone {
 		ctx = context.WithoutCancel(ctx) // the ack has cancelled it
 		if d.owned {

@@ -34,7 +34,7 @@ func (d *Delivery) Delay(kind Kind, cause error, wait Wait, record Record) error
 	}
 	record.Replayed, record.bounced = time.Time{}, false
 	for pause := minStorePause; !d.Returning(); pause = min(2*pause, maxStorePause) {
-		record.Due = time.Now().Add(wait.Delay)
+		record.Due = time.Now().Add(wait.Delay + time.Millisecond - 1).Truncate(time.Millisecond)
 		stored := fate{kind: kind, err: cause, delay: wait.Delay}
 		err := d.Broker.Delay(d.life, wait, record)
 		if errors.Is(err, ErrTooLarge) {
