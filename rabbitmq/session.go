@@ -42,8 +42,12 @@ func (s *subscription) newSession(conn *amqp091.Connection) (*session, error) {
 	return &session{
 		subscription: s, channel: ch, alive: alive, settlers: make(chan func()),
 		acks: acker{channel: ch, spare: (s.prefetch - s.config.Concurrency) * 3 / 4},
-		tag:  cmp.Or(s.config.AMQP.Consume.Consumer, "millpond-"+uuid.NewString()),
+		tag:  s.newTag(),
 	}, nil
+}
+
+func (s *subscription) newTag() string {
+	return cmp.Or(s.config.AMQP.Consume.Consumer, "millpond-"+uuid.NewString())
 }
 
 func (s *subscription) openSession(ctx context.Context, conn *amqp091.Connection) (*session, error) {
@@ -103,7 +107,7 @@ func (s *session) changeFlow(flow delivery.Flow) error {
 	if err != nil {
 		return err
 	}
-	s.flow = flow
+	s.flow, s.tag = flow, s.newTag() // a quorum queue mistakes a reused tag for the cancelled consumer
 	s.deliveries, err = link.Await(s.fetching, func() (<-chan amqp091.Delivery, error) { return s.startConsumer(flow) })
 	return err
 }
