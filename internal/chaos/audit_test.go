@@ -6,8 +6,10 @@ import (
 	"time"
 
 	"github.com/jackc/pgx/v5"
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -28,6 +30,11 @@ func (r *run) audit(amqpURL string, giveUp time.Duration) Summary {
 		for _, lane := range r.settings.Lanes {
 			for {
 				parked, found, err := channel.Get(topology.Scheme{}.DLQ(lane.Queue()).Name, true)
+				if link.HasCode(err, amqp091.InternalError) {
+					// The DLQ is electing a leader. What it holds counts as lost until it is read.
+					channel = testenv.Channel(r.t, amqpURL)
+					break
+				}
 				require.NoError(r.t, err)
 				if !found {
 					break
