@@ -80,6 +80,9 @@ func (r *run) pickLane(random *rand.Rand) Lane {
 func (r *run) newJob(random *rand.Rand, id int, lane Lane) Job {
 	job := Job{ID: id, Lane: lane}
 	wait := time.Duration(10+random.IntN(900)) * time.Millisecond
+	if wait == RareDelay {
+		wait += time.Millisecond // retry.After would use the tier that must stay empty
+	}
 	switch percent := random.IntN(100); {
 	case percent < 2:
 		job.Doomed = true
