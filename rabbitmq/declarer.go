@@ -18,6 +18,7 @@ import (
 const (
 	// A queue whose loss no publish would reveal is declared again this often while in use.
 	recheckAfter   = 5 * time.Second
+	longestTurn    = 2 * time.Second
 	maxDeclarers   = 8
 	declareTimeout = 30 * time.Second
 )
@@ -168,7 +169,10 @@ func (dc *declarer) declare(d, last *declaration, plan topology.Plan) {
 		if err := dc.turns.Acquire(ctx, 1); err != nil {
 			return nil, err
 		}
-		defer dc.turns.Release(1)
+		// A queue that never answers gives up its turn, or a few tries would use them all.
+		release := sync.OnceFunc(func() { dc.turns.Release(1) })
+		defer time.AfterFunc(longestTurn, release).Stop()
+		defer release()
 		conn, err := dc.link.Conn(ctx)
 		if err != nil {
 			return nil, err

@@ -2,6 +2,7 @@ package rabbitmq
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"log/slog"
 	"sync"
@@ -21,6 +22,7 @@ import (
 const (
 	minReopenPause = 100 * time.Millisecond
 	maxReopenPause = 5 * time.Second
+	prepareWait    = 5 * time.Second
 	// How long a cancelled handler has to return, and a channel to close.
 	farewell = 2 * time.Second
 )
@@ -100,8 +102,14 @@ func (s *subscription) open(ctx context.Context, since time.Time) (*session, err
 	if err := link.Do(ctx, func() error { return s.buildTopology(conn) }); err != nil {
 		return nil, err
 	}
-	if err := s.queue.prepare(ctx, since); err != nil {
+	// A tier with no leader answers no declare, and must not keep its work queue from being read.
+	// Each copy declares what it needs anyway.
+	preparing, cancel := context.WithTimeout(ctx, prepareWait)
+	defer cancel()
+	if err := s.queue.prepare(preparing, since); errors.Is(err, topology.ErrDrift) || errors.Is(err, topology.ErrMissing) {
 		return nil, err
+	} else if err != nil && ctx.Err() == nil {
+		s.logger.Warn("cannot declare every tier yet; consuming anyway", "error", err)
 	}
 	return s.openSession(ctx, conn)
 }
