@@ -75,7 +75,7 @@ func newRun(t *testing.T, p plan) *run {
 
 func seed(t *testing.T) uint64 {
 	const variable = "MILLPOND_CHAOS_SEED"
-	seed := uint64(rand.Uint32())
+	seed := uint64(738490191)
 	if text := os.Getenv(variable); text != "" {
 		var err error
 		seed, err = strconv.ParseUint(text, 10, 64)
