@@ -82,7 +82,9 @@ func deleteEmptyTier(amqpURL string) fault {
 			require.Zero(r.t, dropped)
 		}
 		r.rareJobs.Store(true)
-		r.awaitQueue(amqpURL, tier(r.settings.Lanes[0], RareDelay))
+		if r.settings.Jitter == 0 { // with jitter, retries take the ladder and nothing needs the tier
+			r.awaitQueue(amqpURL, tier(r.settings.Lanes[0], RareDelay))
+		}
 	}}
 }
 
