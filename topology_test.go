@@ -3,6 +3,7 @@ package millpond_test
 import (
 	"strconv"
 	"strings"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -87,6 +88,7 @@ func TestADeletedTierDLQOrWorkQueueIsDeclaredAgain(t *testing.T) {
 		r := rig.New(t, millpond.Config{AMQP: config, Default: withSteps(10 * ms)})
 		r.Handle(4, failAlways)
 		r.Send(r.Queue, "warm")
+		r.Await(delivery.Retried, 1) // which can be reported last, once the tier has aged
 		r.Await(delivery.Parked, 1)
 
 		deleteQueue(t, r, r.Queue+".retry.10ms")
@@ -160,6 +162,37 @@ func TestExclusiveAndAutoDeleteQueuesLeaveNoTiersBehind(t *testing.T) {
 			for _, suffix := range []string{".retry.10ms", ".retry.130ms", ".retry.1h", ".dlq", ".suspects"} {
 				assert.Equal(t, -1, testenv.Depth(t, r.URL, r.Queue+suffix), suffix)
 			}
+		})
+	}
+}
+
+// Before 4.2, a message that reaches a quorum queue while it is starting misses the queue's
+// TTL, and blocks it for good. Each priority here is a set of new queues for instances to race to.
+func TestDelayQueuesFlowWhenInstancesDeclareThemAtOnce(t *testing.T) {
+	t.Parallel()
+	const instances, priorities, each = 8, 30, 8
+	for name, failure := range map[string]error{"tier": errBoom, "ladder": retry.After(errBoom, 110*ms)} {
+		t.Run(name, func(t *testing.T) {
+			config := millpond.Config{AMQP: rig.QueueConfig(testenv.AMQPURL(t), "classic"), Default: withSteps(10 * ms)}
+			var handled atomic.Int32
+			for range instances {
+				r := rig.New(t, config)
+				r.Queue = "work"
+				r.Handle(priorities*each, func(msg *message.Message) error {
+					if retry.Count(msg.Context()) == 0 {
+						return failure
+					}
+					handled.Add(1)
+					return nil
+				})
+			}
+			ch := testenv.Channel(t, config.AMQP.Connection.AmqpURI)
+			pace := time.Tick(2 * ms) // so that some find the queue half made
+			for i := range priorities * each {
+				<-pace
+				require.NoError(t, ch.Publish("", "work", false, false, amqp091.Publishing{Priority: uint8(1 + i/each)}))
+			}
+			require.Eventually(t, func() bool { return handled.Load() >= priorities*each }, rig.Patience, rig.Tick)
 		})
 	}
 }

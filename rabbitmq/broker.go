@@ -129,6 +129,6 @@ func (h *inHand) store(ctx context.Context, p parcel) error {
 		})()
 	}
 	c := h.queue.client
-	p.ageFirst = h.unhurried
+	p.ageFirst = p.ageFirst || h.unhurried
 	return c.store(ctx, p)[0]
 }

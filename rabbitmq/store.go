@@ -36,19 +36,25 @@ func (c *Client) toQueue(queue topology.Queue, p amqp091.Publishing) parcel {
 // downLadder takes a publishing whose headers it may add to.
 func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp091.Publishing) (parcel, error) {
 	route, err := c.config.Scheme.Route(delay, p.Priority, to)
+	if err != nil {
+		return parcel{}, err
+	}
 	maps.Copy(p.Headers, route.Headers)
-	return parcel{
+	out := parcel{
 		Message: confirm.Message{Exchange: route.Exchange, RoutingKey: to.RoutingKey, Publishing: p},
 		declare: func(ctx context.Context, since time.Time) (declarations, error) {
 			return c.declarer.route(ctx, since, route, p.Priority)
 		},
-	}, err
+	}
+	c.guardTTL(&out, route.Rungs[0])
+	return out, nil
 }
 
 // store returns an error for each parcel: nil once it is confirmed, routed, and in a queue
 // that is old enough to keep it. A parcel whose queue or exchange turns out to be gone is
 // sent once more, after declaring again.
 func (c *Client) store(ctx context.Context, parcels ...parcel) []error {
+	begun := time.Now() // so that all who miss a queue together declare it once
 	errs := c.storeOnce(ctx, time.Time{}, parcels)
 	var again []parcel
 	var places []int
@@ -58,7 +64,7 @@ func (c *Client) store(ctx context.Context, parcels ...parcel) []error {
 		}
 	}
 	if len(again) > 0 {
-		for i, err := range c.storeOnce(ctx, time.Now(), again) {
+		for i, err := range c.storeOnce(ctx, begun, again) {
 			errs[places[i]] = err
 		}
 	}

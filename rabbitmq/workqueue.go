@@ -89,7 +89,9 @@ func (q *workQueue) toWait(wait delivery.Wait, p amqp091.Publishing) (parcel, er
 	case q.ephemeral():
 		return q.toExpiringTier(wait, p), nil
 	case wait.Listed:
-		return c.toQueue(c.config.Scheme.Tier(q.name, wait.Delay, p.Priority), p), nil
+		out := c.toQueue(c.config.Scheme.Tier(q.name, wait.Delay, p.Priority), p)
+		c.guardTTL(&out, wait.Delay)
+		return out, nil
 	}
 	return c.downLadder(wait.Delay, topology.Destination{RoutingKey: q.name}, p)
 }

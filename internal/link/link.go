@@ -199,3 +199,11 @@ func (l *Link) FrameSize() int {
 	}
 	return min(l.conn.Config.FrameSize, usual)
 }
+
+// Version is the broker's, for a link from [Open]. It is 0.0 if the broker does not say.
+func (l *Link) Version() (major, minor int) {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	_, _ = fmt.Sscanf(fmt.Sprint(l.conn.Properties["version"]), "%d.%d", &major, &minor)
+	return major, minor
+}

@@ -4,5 +4,5 @@ package quorum
 import "time"
 
 // SafeAge is how old a quorum queue must be to survive a broker crash. A younger one can
-// vanish, confirmed messages and all.
-const SafeAge = time.Second
+// vanish, confirmed messages and all: the broker saves its name a full second after the declare.
+const SafeAge = 1500 * time.Millisecond
