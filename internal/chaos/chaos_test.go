@@ -18,9 +18,10 @@ func TestChaos(t *testing.T) {
 	proxy := testenv.NewProxy(t, broker.URL())
 
 	full := os.Getenv("MILLPOND_CHAOS") == "full"
-	jobs, rate, outage := 5_000, 300, time.Second
-	if full {
-		jobs, rate, outage = 100_000, 1_000, 4*time.Second
+	jobs, rate, outage, giveUp := 100_000, 1_000, 4*time.Second, brokerHold
+	if !full {
+		jobs, rate, outage, giveUp = 5_000, 300, time.Second, patience
+		broker.ShortenHolds()
 	}
 	r := newRun(t, plan{
 		binary:   buildWorker(t),
@@ -44,5 +45,5 @@ func TestChaos(t *testing.T) {
 	r.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 
 	r.suffer(faults...)
-	r.assertPromisesKept(r.audit(broker.URL(), brokerHold))
+	r.assertPromisesKept(r.audit(broker.URL(), giveUp))
 }

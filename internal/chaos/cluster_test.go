@@ -15,6 +15,7 @@ func TestCluster(t *testing.T) {
 	c := &cluster{nodes: testenv.StartRabbitMQCluster(t, 3)}
 	var urls []string
 	for _, node := range c.nodes {
+		node.ShortenHolds()
 		urls = append(urls, node.URL())
 	}
 	r := newRun(t, plan{
@@ -30,7 +31,11 @@ func TestCluster(t *testing.T) {
 		fault{"return of the dead node", func(*run) { c.dead.Start(); c.dead = nil }},
 		c.killLeader("a work queue", lane.Queue()),
 	)
-	r.assertPromisesKept(r.audit(c.alive().URL(), brokerHold))
+	// On 3.10 a tier can go on asking the dead leader's node, and holds its messages until that is back.
+	if strings.HasPrefix(c.alive().Ctl("version"), "3.10.") {
+		c.dead.Start()
+	}
+	r.assertPromisesKept(r.audit(c.alive().URL(), patience))
 }
 
 type cluster struct {

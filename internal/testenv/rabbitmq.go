@@ -78,3 +78,12 @@ func (r *RabbitMQ) Ctl(args ...string) string {
 	require.NoError(r.t, err, "rabbitmqctl %q:\n%s%s", args, out, &stderr)
 	return string(out)
 }
+
+// ShortenHolds makes the node retry a due message that it could not deliver after two
+// seconds rather than three minutes. It applies to queues declared from now on, and to all after a restart.
+func (r *RabbitMQ) ShortenHolds() {
+	r.t.Helper()
+	const settings = "[{rabbit, [{dead_letter_worker_publisher_confirm_timeout, 2000}]}]"
+	require.NoError(r.t, os.WriteFile(filepath.Join(r.dir, "advanced.config"), []byte(settings+"."), 0o600))
+	r.Ctl("eval", "application:set_env("+settings+").")
+}
