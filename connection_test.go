@@ -201,6 +201,33 @@ func TestBrokerFaults(t *testing.T) {
 		assert.Empty(t, r.Outcomes(delivery.Retried))
 		r.AwaitDepth(r.Queue, 1)
 	})
+
+	t.Run("a restart under a memory alarm is no evidence against suspects", func(t *testing.T) {
+		config := millpond.Config{AMQP: rig.QueueConfig(broker.URL(), "quorum"), Default: withSteps(10 * ms)}
+		stopped, next := rig.New(t, config), rig.New(t, config)
+		next.Queue = stopped.Queue
+		suspects := topology.Scheme{}.Suspects(stopped.Queue)
+		declare(t, stopped, suspects.Name, suspects.Arguments)
+		lastChance := suspect(stopped)
+		lastChance.Headers["millpond-suspicions"] = "4"
+		ch := testenv.Channel(t, broker.URL())
+		for range 5 {
+			require.NoError(t, ch.Publish("", suspects.Name, false, false, lastChance))
+		}
+		stopped.AwaitDepth(suspects.Name, 5)
+
+		broker.Ctl("set_vm_memory_high_watermark", "absolute", "1MB")
+		require.Eventually(t, func() bool { return strings.Contains(broker.Ctl("list_connections", "state"), "blocking") }, rig.Patience, rig.Tick)
+		stopped.Router.AddConsumerHandler("handler", stopped.Queue, stopped.Subscriber(millpond.SubscriberConfig{DrainTimeout: ms}), failOnce)
+		stopped.Run()
+		require.Eventually(t, func() bool { return strings.Contains(broker.Ctl("list_connections", "state"), "blocked") }, rig.Patience, rig.Tick)
+		require.NoError(t, stopped.Close())
+		broker.Ctl("set_vm_memory_high_watermark", "0.6")
+
+		next.Handle(1, failOnce)
+		next.Await(delivery.Handled, 5)
+		assert.Empty(t, next.Outcomes(delivery.Parked))
+	})
 }
 
 // tlsListener borrows httptest's certificate for 127.0.0.1.

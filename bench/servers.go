@@ -26,7 +26,7 @@ var (
 	postgresURL = os.Getenv("POSTGRES_URL")
 
 	background = context.Background()
-	quorum     = amqp091.Table{"x-queue-type": "quorum"}
+	quorumType = amqp091.Table{"x-queue-type": "quorum"}
 	scheme     topology.Scheme
 
 	admin  = sync.OnceValue(dial)
@@ -37,7 +37,7 @@ func dial() *amqp091.Connection { return must(amqp091.Dial(amqpURL)) }
 
 func queueConfig(prefetch int) amqp.Config {
 	config := amqp.NewDurableQueueConfig(amqpURL)
-	config.Queue.Arguments = quorum
+	config.Queue.Arguments = quorumType
 	config.Consume.Qos.PrefetchCount = prefetch
 	config.Publish.ConfirmDelivery = true
 	return config
@@ -59,7 +59,7 @@ func newPostgres(pool int32) *pgxpool.Pool {
 // newQueue declares a quorum work queue with Millpond's tiers, which the baselines use too.
 func newQueue(delays ...time.Duration) (name string, remove func()) {
 	name = "bench-" + rand.Text()[:8]
-	plan := topology.Join(topology.Plan{Queues: []topology.Queue{{Name: name, Arguments: quorum}}}, scheme.Plan(name, delays))
+	plan := topology.Join(topology.Plan{Queues: []topology.Queue{{Name: name, Arguments: quorumType}}}, scheme.Plan(name, delays))
 	check(topology.Declare(admin(), plan))
 	return name, func() {
 		ch := must(admin().Channel())

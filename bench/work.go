@@ -5,6 +5,8 @@ import (
 	"strconv"
 	"sync/atomic"
 	"time"
+
+	"github.com/millpond-go/millpond/internal/quorum"
 )
 
 const (
@@ -55,7 +57,7 @@ func (w work) drains(name string, prepare consumer) contender {
 			return nil
 		})
 		defer stop()
-		aged := time.After(1200 * time.Millisecond) // a running service's tiers are not brand new
+		aged := time.After(quorum.SafeAge + 200*time.Millisecond) // a running service's tiers are not brand new
 		fill(queue, newMessages(n, w.size))
 		<-aged
 		return timed(n, func() {

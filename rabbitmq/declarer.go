@@ -180,6 +180,9 @@ func (dc *declarer) declare(d, last *declaration, plan topology.Plan) {
 		seenBefore = last != nil && topology.Exists(conn, plan) == nil
 		return conn, topology.Declare(conn, plan)
 	})
+	if errors.Is(err, context.DeadlineExceeded) && len(plan.Queues) > 0 {
+		err = fmt.Errorf("no answer to declaring queue %q; if the broker is up, see whether it has a leader: %w", plan.Queues[0].Name, err)
+	}
 	if err != nil {
 		d.isSafe.set(err) // first, so that whoever hears of it starts afresh
 		d.exists.set(err)

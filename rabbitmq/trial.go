@@ -6,6 +6,7 @@ import (
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -82,9 +83,18 @@ func (s *subscription) eachSuspect(ctx context.Context, next func(*session) (mor
 	}
 	for more := waiting.Messages > 0; more && err == nil; {
 		s.hadSuspects.Store(true)
-		more, err = next(trial)
+		if err = s.client.awaitPublishing(ctx); err == nil {
+			more, err = next(trial)
+		}
 	}
 	return err
+}
+
+// awaitPublishing waits until the broker confirms a message, here one that goes nowhere. A
+// suspect fetched while no copy can be stored would go back unsettled, and that counts as a crash.
+func (c *Client) awaitPublishing(ctx context.Context) error {
+	probe := amqp091.Publishing{Body: []byte{0}} // an alarm lets a first message through if it has no body
+	return c.sender.Send(ctx, confirm.Message{AllowUnroutable: true, Publishing: probe})[0]
 }
 
 func (s *subscription) suspectsQueue() string {

@@ -86,8 +86,8 @@ func run() (err error) {
 
 	fmt.Printf("One handler reads queue %s, and retries after %s and %s.\n\n", queue, delays[0], delays[1])
 	fmt.Printf("  %s fails twice, then works\n  %s is sent twice\n  %s always fails\n\n", flaky, doubled, broken)
-	// Millpond trusts a new queue only after a second, which would blur the times shown.
-	time.Sleep(time.Second)
+	// Millpond trusts a new queue only after 1.5s, which would blur the times shown.
+	time.Sleep(1500 * time.Millisecond)
 	for _, order := range []string{flaky, doubled, doubled, broken} {
 		msg := message.NewMessage(watermill.NewUUID(), []byte(order))
 		middleware.SetCorrelationID(order, msg)

@@ -34,7 +34,7 @@ func TestChaos(t *testing.T) {
 		cutConnections(proxy), swallowTraffic(proxy),
 	}
 	slow := []fault{
-		crashServer("RabbitMQ", broker.Server, 0), crashServer("Redis", redis, outage), crashServer("Postgres", postgres, outage),
+		crashBroker(broker), crashServer("Redis", redis, outage), crashServer("Postgres", postgres, outage),
 		stallConnections(proxy, outage), memoryAlarm(broker, outage), changePolicy,
 	}
 	faults := slices.Concat(quick, slow, []fault{deleteEmptyTier(broker.URL())})

@@ -32,7 +32,7 @@ func TestCluster(t *testing.T) {
 		c.killLeader("a work queue", lane.Queue()),
 	)
 	// On 3.10 a tier can go on asking the dead leader's node, and holds its messages until that is back.
-	if strings.HasPrefix(c.alive().Ctl("version"), "3.10.") {
+	if strings.HasPrefix(c.alive().Version(), "3.10.") {
 		c.dead.Start()
 	}
 	r.assertPromisesKept(r.audit(c.alive().URL(), patience))

@@ -1,11 +1,13 @@
 package chaos
 
 import (
+	"strings"
 	"syscall"
 	"time"
 
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/testenv"
 )
 
@@ -24,6 +26,24 @@ func crashServer(name string, server *testenv.Server, downtime time.Duration) fa
 		server.Kill()
 		time.Sleep(downtime)
 		server.Start()
+	}}
+}
+
+// crashBroker spares a 3.x broker while it has a new queue, which would come back with no
+// leader and wait for an operator. docs/guarantees.md describes that.
+func crashBroker(broker *testenv.RabbitMQ) fault {
+	crash := crashServer("RabbitMQ", broker.Server, 0)
+	if !strings.HasPrefix(broker.Version(), "3.") {
+		return crash
+	}
+	return fault{crash.name, func(r *run) {
+		queues := -1
+		require.Eventually(r.t, func() bool {
+			before := queues
+			queues = strings.Count(broker.Ctl("list_queues", "name"), "\n")
+			return queues == before
+		}, patience, quorum.SafeAge, "queues never stopped appearing")
+		crash.inject(r)
 	}}
 }
 
@@ -82,9 +102,11 @@ func deleteEmptyTier(amqpURL string) fault {
 			require.Zero(r.t, dropped)
 		}
 		r.rareJobs.Store(true)
-		if r.settings.Jitter == 0 { // with jitter, retries take the ladder and nothing needs the tier
-			r.awaitQueue(amqpURL, tier(r.settings.Lanes[0], RareDelay))
+		for _, lane := range r.settings.Lanes {
+			r.awaitQueue(amqpURL, tier(lane, RareDelay))
 		}
+		// Only the worker that declared it knows that it is new, so a broker crash now could lose the others' copies.
+		time.Sleep(quorum.SafeAge)
 	}}
 }
 

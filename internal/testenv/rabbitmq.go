@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"slices"
+	"strings"
 	"testing"
 
 	"github.com/stretchr/testify/require"
@@ -64,6 +65,9 @@ func nodeName(port string) string { return "rabbit" + port + "@localhost" }
 
 // Node returns the node's Erlang name, as it appears in a queue's leader and members.
 func (r *RabbitMQ) Node() string { return nodeName(r.port) }
+
+// Version returns the node's version, such as 4.2.5.
+func (r *RabbitMQ) Version() string { return strings.TrimSpace(r.Ctl("version")) }
 
 // ManagementURL returns the root of the node's management server, with credentials and without /api.
 func (r *RabbitMQ) ManagementURL() string { return "http://guest:guest@127.0.0.1:" + r.managementPort }

@@ -62,7 +62,7 @@ func (h handler) work(ctx context.Context, job chaos.Job, retries int) (time.Dur
 	case !job.Doomed && retries >= job.Failures:
 		return 0, nil
 	case job.Rare:
-		return chaos.RareDelay, errRare
+		return chaos.RareDelay, retry.After(errRare, chaos.RareDelay) // free of jitter, so that it takes the tier
 	case job.After > 0:
 		return job.After, retry.After(errPlanned, job.After)
 	}
