@@ -40,8 +40,12 @@ func Original(d amqp091.Delivery, queue string) amqp091.Delivery {
 		return d
 	}
 	header := Lookup(d.Headers)
-	headers := maps.Clone(d.Headers)
-	maps.DeleteFunc(headers, func(key string, _ any) bool { return delivery.IsBookkeeping(key) || IsBrokers(key) })
+	headers := amqp091.Table{}
+	for key, value := range d.Headers {
+		if !delivery.IsBookkeeping(key) && !IsBrokers(key) {
+			headers[key] = value
+		}
+	}
 
 	if record := delivery.ReadRecord(header); record.Queue == queue || record.Queue == "" {
 		if _, ok := d.Headers[HeaderRoutingKey]; ok {

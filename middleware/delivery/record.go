@@ -1,6 +1,7 @@
 package delivery
 
 import (
+	"cmp"
 	"encoding/json"
 	"math"
 	"strconv"
@@ -121,12 +122,15 @@ func (r Record) Headers() message.Metadata {
 
 // ReadRecord reads a record from headers. Anyone can write a header, so junk reads as unset.
 func ReadRecord(header func(key string) string) Record {
+	// Most are absent, and a parser's error costs more than a parse.
 	count := func(key string) int {
-		n, _ := strconv.ParseInt(header(key), 10, 32) // out of range gives the nearest limit
+		n, _ := strconv.ParseInt(cmp.Or(header(key), "0"), 10, 32) // out of range gives the nearest limit
 		return int(min(max(n, 0), math.MaxInt32/2))
 	}
-	instant := func(key string) time.Time {
-		t, _ := time.Parse(time.RFC3339, header(key))
+	instant := func(key string) (t time.Time) {
+		if text := header(key); text != "" {
+			t, _ = time.Parse(time.RFC3339, text)
+		}
 		return t
 	}
 	r := Record{
