@@ -14,10 +14,12 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
+	"github.com/millpond-go/millpond/rabbitmq"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -97,8 +99,9 @@ func TestADeletedTierDLQOrWorkQueueIsDeclaredAgain(t *testing.T) {
 		r.AwaitDepth(r.Queue+".dlq", 4)
 
 		deleteQueue(t, r, r.Queue)
-		r.AwaitDepth(r.Queue, 0)
-		r.Send(r.Queue, "after")
+		require.Eventually(t, func() bool { // refused while the queue is missing or starting
+			return r.Publisher().Publish(r.Queue, message.NewMessage("after", nil)) == nil
+		}, rig.Patience, rig.Tick)
 		r.AwaitDepth(r.Queue+".dlq", 5)
 	})
 }
@@ -195,4 +198,25 @@ func TestDelayQueuesFlowWhenInstancesDeclareThemAtOnce(t *testing.T) {
 			require.Eventually(t, func() bool { return handled.Load() >= priorities*each }, rig.Patience, rig.Tick)
 		})
 	}
+}
+
+func TestAMessageReplayedOutOfATierHasNoExpirationOfOurs(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{Default: withSteps(time.Hour)})
+	expirations := make(chan string, 3)
+	r.Handle(1, func(msg *message.Message) error {
+		received, _ := rabbitmq.Received(msg.Context())
+		expirations <- received.Expiration
+		return errBoom
+	})
+	r.Send(r.Queue, "waiting")
+	r.Await(delivery.Retried, 1)
+
+	letters, err := deadletter.Open(deadletter.Config{URL: r.URL})
+	require.NoError(t, err)
+	defer letters.Close()
+	_, err = letters.Foreign(r.Queue+".retry.1h").Replay(t.Context(), deadletter.Filter{}, deadletter.ReplayOptions{})
+	require.NoError(t, err)
+	r.Await(delivery.Retried, 2)
+	assert.Equal(t, []string{"", ""}, []string{<-expirations, <-expirations})
 }

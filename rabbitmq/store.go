@@ -54,8 +54,7 @@ func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp
 // that is old enough to keep it. A parcel whose queue or exchange turns out to be gone is
 // sent once more, after declaring again.
 func (c *Client) store(ctx context.Context, parcels ...parcel) []error {
-	begun := time.Now() // so that all who miss a queue together declare it once
-	errs := c.storeOnce(ctx, time.Time{}, parcels)
+	errs, sent := c.storeOnce(ctx, time.Time{}, parcels)
 	var again []parcel
 	var places []int
 	for i, err := range errs {
@@ -64,7 +63,8 @@ func (c *Client) store(ctx context.Context, parcels ...parcel) []error {
 		}
 	}
 	if len(again) > 0 {
-		for i, err := range c.storeOnce(ctx, begun, again) {
+		second, _ := c.storeOnce(ctx, sent, again) // all who miss a queue together declare it once
+		for i, err := range second {
 			errs[places[i]] = err
 		}
 	}
@@ -78,14 +78,16 @@ func (p *parcel) lostItsWay(err error) bool {
 	return p.declare != nil && (errors.Is(err, amqp091.ErrClosed) || link.HasCode(err, amqp091.NotFound))
 }
 
-func (c *Client) storeOnce(ctx context.Context, since time.Time, parcels []parcel) []error {
-	errs := make([]error, len(parcels))
+func (c *Client) storeOnce(ctx context.Context, since time.Time, parcels []parcel) (errs []error, sent time.Time) {
+	errs = make([]error, len(parcels))
 	declared := make([]declarations, len(parcels))
-	messages := make([]confirm.Message, 0, len(parcels))
-	for i, p := range parcels {
+	for i, p := range parcels { // all of them first, so that new queues age together
 		if p.declare != nil {
 			declared[i], errs[i] = p.declare(ctx, since)
 		}
+	}
+	messages := make([]confirm.Message, 0, len(parcels))
+	for i, p := range parcels {
 		if errs[i] == nil && p.ageFirst {
 			errs[i] = declared[i].safe(ctx)
 		}
@@ -93,14 +95,15 @@ func (c *Client) storeOnce(ctx context.Context, since time.Time, parcels []parce
 			messages = append(messages, p.Message)
 		}
 	}
-	sent := c.sender.Send(ctx, messages...)
+	sent = time.Now()
+	answers := c.sender.Send(ctx, messages...)
 	for i := range errs {
 		if errs[i] != nil {
 			continue
 		}
-		if errs[i], sent = sent[0], sent[1:]; errs[i] == nil {
+		if errs[i], answers = answers[0], answers[1:]; errs[i] == nil {
 			errs[i] = declared[i].safe(ctx)
 		}
 	}
-	return errs
+	return errs, sent
 }

@@ -2,12 +2,14 @@ package rabbitmq
 
 import (
 	"context"
+	"errors"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -51,7 +53,7 @@ func (s *subscription) handBackSuspects() {
 	if !s.hadSuspects.Load() {
 		return
 	}
-	ctx, cancel := context.WithTimeout(s.client.life, farewell)
+	ctx, cancel := context.WithTimeout(s.client.life, quorum.SafeAge+farewell)
 	defer cancel()
 	const batch = 100 // what is fetched and then not copied in time counts as a crash
 	fetched := 0
@@ -90,11 +92,15 @@ func (s *subscription) eachSuspect(ctx context.Context, next func(*session) (mor
 	return err
 }
 
-// awaitPublishing waits until the broker confirms a message, here one that goes nowhere. A
+// awaitPublishing waits until the broker answers a message, here one that goes nowhere. A
 // suspect fetched while no copy can be stored would go back unsettled, and that counts as a crash.
 func (c *Client) awaitPublishing(ctx context.Context) error {
 	probe := amqp091.Publishing{Body: []byte{0}} // an alarm lets a first message through if it has no body
-	return c.sender.Send(ctx, confirm.Message{AllowUnroutable: true, Publishing: probe})[0]
+	err := c.sender.Send(ctx, confirm.Message{AllowUnroutable: true, Publishing: probe})[0]
+	if errors.Is(err, confirm.ErrRefused) {
+		return nil
+	}
+	return err
 }
 
 func (s *subscription) suspectsQueue() string {
@@ -131,6 +137,12 @@ func (s *session) tryOne() (found bool, err error) {
 		return false, err
 	}
 	defer endTrial()
+	// Asked again, since the wait for a turn can be long, but briefly, since handlers are held back.
+	briefly, cancel := context.WithTimeout(s.fetching, time.Second)
+	defer cancel()
+	if err := s.client.awaitPublishing(briefly); err != nil {
+		return false, err
+	}
 
 	j, err := s.fetchSuspect(s.life) // a stop must not leave it fetched and unmarked
 	if j == nil {

@@ -2,6 +2,7 @@
 package wire
 
 import (
+	"cmp"
 	"maps"
 	"strings"
 	"time"
@@ -55,9 +56,7 @@ func Original(d amqp091.Delivery, queue string) amqp091.Delivery {
 			DeletePoisonKeys(headers)
 		}
 	}
-	if expiration := header(headerExpiration); expiration != "" {
-		d.Expiration = expiration
-	}
+	d.Expiration = ownExpiration(d.Headers, d.Expiration)
 	if userID := header(headerUserID); userID != "" {
 		d.UserId = userID
 	}
@@ -66,6 +65,14 @@ func Original(d amqp091.Delivery, queue string) amqp091.Delivery {
 	}
 	d.Headers = headers
 	return d
+}
+
+// ownExpiration tells a message's expiration from that of the delay queue in which its copy waits.
+func ownExpiration(headers amqp091.Table, property string) string {
+	if _, detached := headers[HeaderRoutingKey]; detached {
+		return Text(headers[headerExpiration])
+	}
+	return cmp.Or(Text(headers[headerExpiration]), property)
 }
 
 // DeletePoisonKeys removes the headers that Watermill's PoisonQueue adds, as parking does too.
@@ -112,8 +119,8 @@ func Detach(p amqp091.Publishing, exchange, routingKey string) amqp091.Publishin
 		}
 	}
 	headers[HeaderExchange], headers[HeaderRoutingKey] = exchange, routingKey
-	if p.Expiration != "" {
-		headers[headerExpiration] = p.Expiration
+	if expiration := ownExpiration(p.Headers, p.Expiration); expiration != "" {
+		headers[headerExpiration] = expiration
 	}
 	if p.UserId != "" {
 		headers[headerUserID] = p.UserId
