@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"runtime"
 	"runtime/debug"
 	"time"
 
@@ -31,6 +32,7 @@ func Wrap(h HandlerFunc) message.HandlerFunc {
 }
 
 func (d *Delivery) runOutermost(ctx context.Context, h HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	growStack()
 	d.abandon()
 	// A broker counts whole milliseconds, and can be a fraction of one early. More than that is clock skew.
 	if due := d.Record.Due; !due.IsZero() && time.Until(due) <= 2*time.Millisecond {
@@ -185,4 +187,13 @@ func (e *PanicError) Error() string { return fmt.Sprintf("panic: %v\n\n%s", e.Va
 func (e *PanicError) Unwrap() error {
 	err, _ := e.Value.(error)
 	return err
+}
+
+// growStack makes room for the chain in one step, while there are few frames to move. The
+// router starts a goroutine for each message, whose stack would otherwise double twice from deep inside.
+//
+//go:noinline
+func growStack() {
+	var room [4 << 10]byte
+	runtime.KeepAlive(&room)
 }
