@@ -29,13 +29,10 @@ func crashServer(name string, server *testenv.Server, downtime time.Duration) fa
 	}}
 }
 
-// crashBroker spares a 3.x broker while it has a new queue, which would come back with no
-// leader and wait for an operator. docs/guarantees.md describes that.
+// crashBroker waits until the broker has no new queue, which could come back with no leader
+// and hold messages until an operator came. docs/guarantees.md describes that.
 func crashBroker(broker *testenv.RabbitMQ) fault {
 	crash := crashServer("RabbitMQ", broker.Server, 0)
-	if !strings.HasPrefix(broker.Version(), "3.") {
-		return crash
-	}
 	return fault{crash.name, func(r *run) {
 		queues := -1
 		require.Eventually(r.t, func() bool {
