@@ -13,12 +13,11 @@ import (
 
 	"github.com/millpond-go/millpond/internal/archive"
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/topology"
 )
-
-const usualFrameSize = 128 << 10
 
 // MarshalJSON writes the message as one line of an export file; docs/operating.md describes it.
 func (m Message) MarshalJSON() ([]byte, error) {
@@ -103,7 +102,7 @@ func eachPage(ctx context.Context, file io.ReadSeeker, use func([]amqp091.Delive
 	size := 0
 	err := archive.Read(file, func(number int, d amqp091.Delivery) error {
 		m := decode(d)
-		p, err := m.resting(wire.ParkedBudget(usualFrameSize))
+		p, err := m.resting(wire.ParkedBudget(link.UsualFrameSize))
 		if err != nil {
 			return fmt.Errorf("line %d: %w", number, err)
 		}

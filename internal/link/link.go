@@ -19,6 +19,9 @@ import (
 // ErrClosed is the error of a link that has been closed.
 var ErrClosed = errors.New("closed")
 
+// UsualFrameSize is the broker's default.
+const UsualFrameSize = 128 << 10
+
 const closeTimeout = 2 * time.Second
 
 // Config says where and how to connect.
@@ -188,16 +191,15 @@ func (l *Link) VHost() string {
 	return cmp.Or(l.config.AMQP.Vhost, uri.Vhost)
 }
 
-// FrameSize is the frame size that a link from [Open] agreed with the broker, at most the
-// default 128 KiB, since other clients must be able to read what we write.
+// FrameSize is the frame size that a link from [Open] agreed with the broker, at most
+// [UsualFrameSize], since other clients must be able to read what we write.
 func (l *Link) FrameSize() int {
-	const usual = 128 << 10
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.conn == nil || l.conn.Config.FrameSize <= 0 {
-		return usual
+		return UsualFrameSize
 	}
-	return min(l.conn.Config.FrameSize, usual)
+	return min(l.conn.Config.FrameSize, UsualFrameSize)
 }
 
 // Version is the broker's, for a link from [Open]. It is 0.0 if the broker does not say.

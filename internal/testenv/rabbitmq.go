@@ -15,7 +15,7 @@ import (
 // RabbitMQ is a private broker node of the version in RABBITMQ_VERSION.
 type RabbitMQ struct {
 	*Server
-	port, managementPort, epmdPort string
+	port, epmdPort string
 }
 
 // StartRabbitMQ starts a private broker, with the given lines added to its rabbitmq.conf.
@@ -52,8 +52,9 @@ func startEPMD(t testing.TB) string {
 
 func startNode(t testing.TB, port, epmdPort, cookie string, conf []string) *RabbitMQ {
 	t.Helper()
-	r := &RabbitMQ{port: port, managementPort: freePort(t), epmdPort: epmdPort}
-	args := slices.Concat([]string{port, r.managementPort, freePort(t), epmdPort}, conf)
+	r := &RabbitMQ{port: port, epmdPort: epmdPort}
+	managementPort, distributionPort := freePort(t), freePort(t)
+	args := slices.Concat([]string{port, managementPort, distributionPort, epmdPort}, conf)
 	r.Server = newServer(t, "rabbitmq", "amqp://guest:guest@127.0.0.1:"+port+"/", args)
 	require.NoError(t, os.WriteFile(filepath.Join(r.dir, ".erlang.cookie"), []byte(cookie), 0o400))
 	r.Start()
@@ -68,9 +69,6 @@ func (r *RabbitMQ) Node() string { return nodeName(r.port) }
 
 // Version returns the node's version, such as 4.2.5.
 func (r *RabbitMQ) Version() string { return strings.TrimSpace(r.Ctl("version")) }
-
-// ManagementURL returns the root of the node's management server, with credentials and without /api.
-func (r *RabbitMQ) ManagementURL() string { return "http://guest:guest@127.0.0.1:" + r.managementPort }
 
 // Ctl runs rabbitmqctl on the node and returns its standard output. It fails the test if the command fails.
 func (r *RabbitMQ) Ctl(args ...string) string {
