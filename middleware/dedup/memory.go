@@ -23,6 +23,7 @@ func NewMemoryStore(capacity int) Store {
 	return &memoryStore{capacity: capacity, claims: map[string]claim{}, commits: map[string]*list.Element{}}
 }
 
+// memoryStore is a [BatchStore] that never fails.
 type memoryStore struct {
 	capacity int
 
@@ -97,6 +98,36 @@ func (s *memoryStore) Release(_ context.Context, key, owner string) error {
 	defer s.mu.Unlock()
 	if s.claims[key].owner == owner {
 		delete(s.claims, key)
+	}
+	return nil
+}
+
+func (s *memoryStore) ClaimAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]State, error) {
+	states := make([]State, len(keys))
+	for i, key := range keys {
+		states[i], _ = s.Claim(ctx, key, owner, lease)
+	}
+	return states, nil
+}
+
+func (s *memoryStore) RenewAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]bool, error) {
+	held := make([]bool, len(keys))
+	for i, key := range keys {
+		held[i], _ = s.Renew(ctx, key, owner, lease)
+	}
+	return held, nil
+}
+
+func (s *memoryStore) CommitAll(ctx context.Context, keys []string, window time.Duration) error {
+	for _, key := range keys {
+		_ = s.Commit(ctx, key, window)
+	}
+	return nil
+}
+
+func (s *memoryStore) ReleaseAll(ctx context.Context, keys []string, owner string) error {
+	for _, key := range keys {
+		_ = s.Release(ctx, key, owner)
 	}
 	return nil
 }

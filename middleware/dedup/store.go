@@ -21,6 +21,16 @@ type Store interface {
 	Release(ctx context.Context, key, owner string) error
 }
 
+// BatchStore is a Store that serves many keys in one round trip. The keys of a call are distinct.
+// An error means that any of them may or may not have been changed.
+type BatchStore interface {
+	Store
+	ClaimAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]State, error)
+	RenewAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]bool, error)
+	CommitAll(ctx context.Context, keys []string, window time.Duration) error
+	ReleaseAll(ctx context.Context, keys []string, owner string) error
+}
+
 // State is the answer to a claim.
 type State string
 
