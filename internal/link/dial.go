@@ -68,6 +68,11 @@ func dial(ctx context.Context, url string, config amqp091.Config, name string) (
 	}
 
 	conn, err := amqp091.DialConfig(url, config)
+	if err == nil {
+		if err = checkServer(conn.Properties); err != nil {
+			_ = conn.CloseDeadline(time.Now().Add(closeTimeout))
+		}
+	}
 	if err != nil {
 		address := net.JoinHostPort(uri.Host, strconv.Itoa(uri.Port))
 		return nil, fmt.Errorf("connect to RabbitMQ at %s, vhost %q, as %q: %w", address, cmp.Or(config.Vhost, uri.Vhost), uri.Username, err)

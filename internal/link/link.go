@@ -43,6 +43,7 @@ type Link struct {
 	end     context.CancelFunc
 	dialer  sync.WaitGroup
 	alarmed atomic.Pointer[amqp091.Connection] // the connection, while an alarm blocks it
+	version atomic.Pointer[version]
 
 	mu      sync.Mutex
 	conn    *amqp091.Connection
@@ -141,6 +142,7 @@ func (l *Link) dialEach() (*amqp091.Connection, error) {
 		l.next++
 		conn, err := dial(l.life, url, l.config.AMQP, l.name)
 		if err == nil {
+			l.version.Store(new(versionOf(conn.Properties)))
 			go l.followAlarms(conn, conn.NotifyBlocked(make(chan amqp091.Blocking, 1)))
 			return conn, nil
 		}
@@ -200,12 +202,4 @@ func (l *Link) FrameSize() int {
 		return UsualFrameSize
 	}
 	return min(l.conn.Config.FrameSize, UsualFrameSize)
-}
-
-// Version is the broker's, for a link from [Open]. It is 0.0 if the broker does not say.
-func (l *Link) Version() (major, minor int) {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	_, _ = fmt.Sscanf(fmt.Sprint(l.conn.Properties["version"]), "%d.%d", &major, &minor)
-	return major, minor
 }
