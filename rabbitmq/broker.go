@@ -59,14 +59,14 @@ func (h *inHand) Delay(ctx context.Context, wait delivery.Wait, record delivery.
 	if h.toSuspects {
 		return h.store(ctx, c.toQueue(c.config.Scheme.Suspects(h.queue.name), p))
 	}
-	parcel, err := h.queue.toWait(wait, p)
+	out, err := h.queue.toWait(wait, p)
 	if err != nil {
 		return err
 	}
 	if !wait.Listed || h.queue.ephemeral() {
-		return h.store(ctx, parcel)
+		return h.store(ctx, out)
 	}
-	if answered, err := c.tiers.try(ctx, parcel.RoutingKey, func(ctx context.Context) error { return h.store(ctx, parcel) }); answered {
+	if answered, err := c.tiers.try(ctx, out.RoutingKey, func(ctx context.Context) error { return h.store(ctx, out) }); answered {
 		return err
 	}
 	return h.Delay(ctx, delivery.Wait{Delay: wait.Delay}, record)
@@ -106,7 +106,7 @@ func (h *inHand) Reject(ctx context.Context, exchange string, record delivery.Re
 	if err := wire.Check(p, wire.WaitingBudget(h.queue.client.frameSize)); err != nil {
 		return err
 	}
-	err := h.store(ctx, parcel{Message: confirm.Message{Exchange: exchange, RoutingKey: key, Publishing: p}})
+	err := h.store(ctx, outgoing{Message: confirm.Message{Exchange: exchange, RoutingKey: key, Publishing: p}})
 	if link.HasCode(err, amqp091.NotFound) || link.HasCode(err, amqp091.AccessRefused) {
 		return errors.Join(delivery.ErrUnroutable, err)
 	}
@@ -114,7 +114,7 @@ func (h *inHand) Reject(ctx context.Context, exchange string, record delivery.Re
 }
 
 // store has no time limit: a copy that timed out would still land when an alarm lifts, beside the next try's.
-func (h *inHand) store(ctx context.Context, p parcel) error {
+func (h *inHand) store(ctx context.Context, p outgoing) error {
 	if h.handlerDone != nil {
 		h.handlerDone()
 	}
@@ -129,6 +129,6 @@ func (h *inHand) store(ctx context.Context, p parcel) error {
 		})()
 	}
 	c := h.queue.client
-	p.ageFirst = p.ageFirst || h.unhurried
+	p.waitUntilDurable = p.waitUntilDurable || h.unhurried
 	return c.store(ctx, p)[0]
 }

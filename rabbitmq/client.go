@@ -44,18 +44,17 @@ type Config struct {
 // Client holds the connections to one broker: one to declare on, one to publish on, and one
 // for each subscriber. They are apart because a memory alarm blocks any that publishes.
 type Client struct {
-	config      Config
-	dial        link.Config
-	frameSize   int
-	setsTTLLate bool
-	control     *link.Link
-	publish     *link.Link
-	sender      *confirm.Sender
-	declarer    *declarer
-	solitude    *solitude
-	tiers       silentTiers
-	life        context.Context
-	end         context.CancelFunc
+	config    Config
+	dial      link.Config
+	frameSize int
+	control   *link.Link
+	publish   *link.Link
+	sender    *confirm.Sender
+	declarer  *declarer
+	solitude  *solitude
+	tiers     stalledTiers
+	life      context.Context
+	end       context.CancelFunc
 
 	mu            sync.Mutex
 	subscribers   map[*Subscriber]struct{} // nil once closed
@@ -85,7 +84,7 @@ func Connect(config Config) (*Client, error) {
 	c.tiers.link, c.tiers.logger = c.publish, config.Logger
 	c.sender = confirm.NewSender(c.publish)
 	c.declarer = newDeclarer(c.life, control, config.Scheme)
-	c.frameSize, c.setsTTLLate = control.FrameSize(), setsTTLLate(control.Version())
+	c.frameSize = control.FrameSize()
 	return c, nil
 }
 

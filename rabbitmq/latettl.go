@@ -1,6 +1,8 @@
 package rabbitmq
 
 import (
+	"context"
+	"fmt"
 	"strconv"
 	"time"
 )
@@ -10,14 +12,24 @@ import (
 // blocks all that follow it.
 const ttlSetWithin = time.Second
 
+// setsTTLLate is true of an unknown version, 0.0, too.
 func setsTTLLate(major, minor int) bool { return major < 4 || major == 4 && minor < 2 }
 
-// guardTTL readies a parcel whose first queue has this TTL. The broker removes the expiration
-// on the way out of that queue, so the ladder's later queues are guarded by time instead.
-func (c *Client) guardTTL(p *parcel, ttl time.Duration) {
-	if !c.setsTTLLate {
-		return
+// guardTTL notes that the message's first queue has this TTL.
+func (c *Client) guardTTL(out *outgoing, ttl time.Duration) { out.firstTTL = ttl }
+
+// applyTTLGuard runs just before sending, since a reconnect can bring another version. The broker
+// removes the expiration on the way out of the first queue, so later queues are guarded by time instead.
+func (c *Client) applyTTLGuard(ctx context.Context, out *outgoing) error {
+	if out.firstTTL == 0 {
+		return nil
 	}
-	p.Expiration = strconv.FormatInt(ttl.Milliseconds(), 10)
-	p.ageFirst = p.Exchange != "" && ttl < ttlSetWithin
+	if _, err := c.publish.Conn(ctx); err != nil {
+		return fmt.Errorf("%w: %w", ErrUnconfirmed, err)
+	}
+	if setsTTLLate(c.publish.Version()) {
+		out.Expiration = strconv.FormatInt(out.firstTTL.Milliseconds(), 10)
+		out.waitUntilDurable = out.waitUntilDurable || out.Exchange != "" && out.firstTTL < ttlSetWithin
+	}
+	return nil
 }

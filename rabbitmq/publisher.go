@@ -92,11 +92,11 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	if err := checkDestination(to); err != nil {
 		return fmt.Errorf("publish to topic %.60q: %w", topic, err)
 	}
-	parcels := make([]parcel, len(messages))
+	batch := make([]outgoing, len(messages))
 	for i, msg := range messages {
 		delivery.Stamp(topic, msg)
 		var err error
-		if parcels[i], err = p.address(to, msg); err != nil {
+		if batch[i], err = p.address(to, msg); err != nil {
 			return fmt.Errorf("publish message %.60q to topic %q: %w", msg.UUID, topic, err)
 		}
 	}
@@ -108,7 +108,7 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	ctx, cancel := context.WithTimeout(ctx, p.config.Timeout)
 	defer cancel()
 	var failed []PublishFailure
-	for i, err := range p.client.store(ctx, parcels...) {
+	for i, err := range p.client.store(ctx, batch...) {
 		if err != nil {
 			failed = append(failed, PublishFailure{Message: messages[i], Err: err})
 		}
@@ -133,27 +133,27 @@ func checkDestination(to topology.Destination) error {
 	return nil
 }
 
-func (p *Publisher) address(to topology.Destination, msg *message.Message) (parcel, error) {
+func (p *Publisher) address(to topology.Destination, msg *message.Message) (outgoing, error) {
 	wait, msg, err := delivery.TakeDelay(msg)
 	if err != nil {
-		return parcel{}, err
+		return outgoing{}, err
 	}
 	publishing, err := p.marshaler.Marshal(msg)
 	if err != nil {
-		return parcel{}, fmt.Errorf("marshal: %w", err)
+		return outgoing{}, fmt.Errorf("marshal: %w", err)
 	}
 	budget := wire.NewBudget(p.client.frameSize)
 	if _, isCopy := publishing.Headers[wire.HeaderRoutingKey]; isCopy {
 		budget = wire.WaitingBudget(p.client.frameSize)
 	}
 	if err := wire.Check(publishing, budget); err != nil {
-		return parcel{}, err
+		return outgoing{}, err
 	}
 
-	out := parcel{Message: confirm.Message{Exchange: to.Exchange, RoutingKey: to.RoutingKey, AllowUnroutable: p.config.AllowUnroutable, Publishing: publishing}}
+	out := outgoing{Message: confirm.Message{Exchange: to.Exchange, RoutingKey: to.RoutingKey, AllowUnroutable: p.config.AllowUnroutable, Publishing: publishing}}
 	if wait > 0 {
 		if out, err = p.client.downLadder(wait, to, wire.Detach(publishing, to.Exchange, to.RoutingKey)); err != nil {
-			return parcel{}, err
+			return outgoing{}, err
 		}
 	}
 	if declareRoute := out.declare; to.Exchange != "" {

@@ -14,18 +14,21 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
-// parcel is a message, and the declaring that must come before it is sent.
-type parcel struct {
+// outgoing is a message, and the declaring that must come before it is sent.
+type outgoing struct {
 	confirm.Message
-	// declare, if set, makes sure that the parcel's queues were declared after since.
+	// declare, if set, makes sure that the message's queues were declared after since.
 	declare func(ctx context.Context, since time.Time) (declarations, error)
 	// mayBeUnroutable says that the bindings are not ours, so declaring again cannot mend them.
 	mayBeUnroutable bool
-	ageFirst        bool
+	// waitUntilDurable sends the message only once its queues have aged.
+	waitUntilDurable bool
+	// firstTTL is the TTL of the delay queue that it enters, if any.
+	firstTTL time.Duration
 }
 
-func (c *Client) toQueue(queue topology.Queue, p amqp091.Publishing) parcel {
-	return parcel{
+func (c *Client) toQueue(queue topology.Queue, p amqp091.Publishing) outgoing {
+	return outgoing{
 		Message: confirm.Message{RoutingKey: queue.Name, Publishing: p},
 		declare: func(ctx context.Context, since time.Time) (declarations, error) {
 			return c.declarer.queues(ctx, since, queue)
@@ -34,13 +37,13 @@ func (c *Client) toQueue(queue topology.Queue, p amqp091.Publishing) parcel {
 }
 
 // downLadder takes a publishing whose headers it may add to.
-func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp091.Publishing) (parcel, error) {
+func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp091.Publishing) (outgoing, error) {
 	route, err := c.config.Scheme.Route(delay, p.Priority, to)
 	if err != nil {
-		return parcel{}, err
+		return outgoing{}, err
 	}
 	maps.Copy(p.Headers, route.Headers)
-	out := parcel{
+	out := outgoing{
 		Message: confirm.Message{Exchange: route.Exchange, RoutingKey: to.RoutingKey, Publishing: p},
 		declare: func(ctx context.Context, since time.Time) (declarations, error) {
 			return c.declarer.route(ctx, since, route, p.Priority)
@@ -50,16 +53,16 @@ func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp
 	return out, nil
 }
 
-// store returns an error for each parcel: nil once it is confirmed, routed, and in a queue
-// that is old enough to keep it. A parcel whose queue or exchange turns out to be gone is
+// store returns an error for each message: nil once it is confirmed, routed, and in a queue
+// that is old enough to keep it. One whose queue or exchange turns out to be gone is
 // sent once more, after declaring again.
-func (c *Client) store(ctx context.Context, parcels ...parcel) []error {
-	errs, sent := c.storeOnce(ctx, time.Time{}, parcels)
-	var again []parcel
+func (c *Client) store(ctx context.Context, batch ...outgoing) []error {
+	errs, sent := c.storeOnce(ctx, time.Time{}, batch)
+	var again []outgoing
 	var places []int
 	for i, err := range errs {
-		if err != nil && parcels[i].lostItsWay(err) {
-			again, places = append(again, parcels[i]), append(places, i)
+		if err != nil && batch[i].needsRedeclare(err) {
+			again, places = append(again, batch[i]), append(places, i)
 		}
 	}
 	if len(again) > 0 {
@@ -71,28 +74,31 @@ func (c *Client) store(ctx context.Context, parcels ...parcel) []error {
 	return errs
 }
 
-func (p *parcel) lostItsWay(err error) bool {
+func (out *outgoing) needsRedeclare(err error) bool {
 	if errors.Is(err, delivery.ErrUnroutable) {
-		return p.declare != nil && !p.mayBeUnroutable
+		return out.declare != nil && !out.mayBeUnroutable
 	}
-	return p.declare != nil && (errors.Is(err, amqp091.ErrClosed) || link.HasCode(err, amqp091.NotFound))
+	return out.declare != nil && (errors.Is(err, amqp091.ErrClosed) || link.HasCode(err, amqp091.NotFound))
 }
 
-func (c *Client) storeOnce(ctx context.Context, since time.Time, parcels []parcel) (errs []error, sent time.Time) {
-	errs = make([]error, len(parcels))
-	declared := make([]declarations, len(parcels))
-	for i, p := range parcels { // all of them first, so that new queues age together
-		if p.declare != nil {
-			declared[i], errs[i] = p.declare(ctx, since)
+func (c *Client) storeOnce(ctx context.Context, since time.Time, batch []outgoing) (errs []error, sent time.Time) {
+	errs = make([]error, len(batch))
+	declared := make([]declarations, len(batch))
+	for i, out := range batch { // all of them first, so that new queues age together
+		if out.declare != nil {
+			declared[i], errs[i] = out.declare(ctx, since)
 		}
 	}
-	messages := make([]confirm.Message, 0, len(parcels))
-	for i, p := range parcels {
-		if errs[i] == nil && p.ageFirst {
+	messages := make([]confirm.Message, 0, len(batch))
+	for i, out := range batch {
+		if errs[i] == nil {
+			errs[i] = c.applyTTLGuard(ctx, &out)
+		}
+		if errs[i] == nil && out.waitUntilDurable {
 			errs[i] = declared[i].safe(ctx)
 		}
 		if errs[i] == nil {
-			messages = append(messages, p.Message)
+			messages = append(messages, out.Message)
 		}
 	}
 	sent = time.Now()

@@ -83,7 +83,7 @@ func (q *workQueue) prepare(ctx context.Context, since time.Time) error {
 }
 
 // toWait addresses a copy that is to come back after wait.
-func (q *workQueue) toWait(wait delivery.Wait, p amqp091.Publishing) (parcel, error) {
+func (q *workQueue) toWait(wait delivery.Wait, p amqp091.Publishing) (outgoing, error) {
 	c := q.client
 	switch {
 	case q.ephemeral():
@@ -97,7 +97,7 @@ func (q *workQueue) toWait(wait delivery.Wait, p amqp091.Publishing) (parcel, er
 }
 
 // toExpiringTier avoids the ladder, whose exit queue would outlive an ephemeral queue.
-func (q *workQueue) toExpiringTier(wait delivery.Wait, p amqp091.Publishing) parcel {
+func (q *workQueue) toExpiringTier(wait delivery.Wait, p amqp091.Publishing) outgoing {
 	c := q.client
 	if !wait.Listed { // two significant digits keep the tiers few
 		step := topology.Resolution
@@ -110,13 +110,13 @@ func (q *workQueue) toExpiringTier(wait delivery.Wait, p amqp091.Publishing) par
 	q.mu.Lock()
 	q.expiring[tier.Name] = struct{}{}
 	q.mu.Unlock()
-	parcel := c.toQueue(tier, p)
-	parcel.declare = func(ctx context.Context, since time.Time) (declarations, error) {
+	out := c.toQueue(tier, p)
+	out.declare = func(ctx context.Context, since time.Time) (declarations, error) {
 		// Only declaring renews it. A classic queue need not age.
 		_, err := c.declarer.queues(ctx, recently(since), tier)
 		return nil, err
 	}
-	return parcel
+	return out
 }
 
 // removeExpiringTiers tidies up once an ephemeral queue has gone. If it fails, they expire.

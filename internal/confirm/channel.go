@@ -17,14 +17,14 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-// flight is a message and what is known of it so far.
-type flight struct {
+// request is a message and what is known of it so far.
+type request struct {
 	*Message
 	answered bool
 	err      error
 }
 
-func (f *flight) answer(err error) { f.answered, f.err = true, err }
+func (req *request) answer(err error) { req.answered, req.err = true, err }
 
 // attempt is one publish that awaits its confirm.
 type attempt struct {
@@ -35,16 +35,16 @@ type attempt struct {
 
 type channel struct {
 	*amqp091.Channel
-	room *semaphore.Weighted
+	capacity *semaphore.Weighted
 	// returns has a place for every unconfirmed message, since the library drops a
 	// return that it cannot hand over, and the publish would then look like a success.
-	returns  chan amqp091.Return
-	conn     *amqp091.Connection
-	heard    atomic.Bool // a confirm has come since the watcher last looked
-	ended    chan struct{}
-	whyEnded error
-	opened   time.Time
-	nacked   atomic.Bool
+	returns   chan amqp091.Return
+	conn      *amqp091.Connection
+	confirmed atomic.Bool // a confirm has come since the watcher last looked
+	ended     chan struct{}
+	whyEnded  error
+	opened    time.Time
+	nacked    atomic.Bool
 
 	mu      sync.Mutex
 	pending map[*attempt]struct{}
@@ -70,7 +70,7 @@ func openChannel(ctx context.Context, l *link.Link, size int64) (*channel, error
 	}
 	closes := ch.NotifyClose(make(chan *amqp091.Error, 1))
 	c := &channel{
-		Channel: ch, conn: conn, room: semaphore.NewWeighted(size), returns: ch.NotifyReturn(make(chan amqp091.Return, size)),
+		Channel: ch, conn: conn, capacity: semaphore.NewWeighted(size), returns: ch.NotifyReturn(make(chan amqp091.Return, size)),
 		pending: map[*attempt]struct{}{}, ended: make(chan struct{}), opened: time.Now(),
 	}
 	go func() {
@@ -86,25 +86,25 @@ func (c *channel) isStale() bool { return c.nacked.Load() && time.Since(c.opened
 
 // retire closes the shared channel once it owes no answer. A late caller finds it closed, and sends again.
 func (c *channel) retire() {
-	_ = c.room.Acquire(context.Background(), window)
-	defer c.room.Release(window)
+	_ = c.capacity.Acquire(context.Background(), window)
+	defer c.capacity.Release(window)
 	_ = c.Close()
 }
 
-// send publishes all the flights before it waits for any, and answers those it can.
+// send publishes all the requests before it waits for any, and answers those it can.
 // Its error says why the others have no answer.
-func (c *channel) send(ctx context.Context, flights []*flight) (err error) {
+func (c *channel) send(ctx context.Context, requests []*request) (err error) {
 	var weight int64
-	for _, f := range flights {
-		weight += f.weight()
+	for _, req := range requests {
+		weight += req.weight()
 	}
-	if err := c.room.Acquire(ctx, weight); err != nil {
+	if err := c.capacity.Acquire(ctx, weight); err != nil {
 		return err
 	}
-	attempts := make([]attempt, len(flights))
+	attempts := make([]attempt, len(requests))
 	c.mu.Lock()
-	for i, f := range flights {
-		attempts[i].Message = f.Message
+	for i, req := range requests {
+		attempts[i].Message = req.Message
 		c.pending[&attempts[i]] = struct{}{}
 	}
 	c.mu.Unlock()
@@ -114,17 +114,17 @@ func (c *channel) send(ctx context.Context, flights []*flight) (err error) {
 		a.confirm, err = c.PublishWithDeferredConfirm(a.Exchange, a.RoutingKey, !a.AllowUnroutable, false, a.Publishing)
 	}
 	waitErr := c.awaitConfirms(ctx, attempts)
-	c.collect(attempts, flights)
+	c.collect(attempts, requests)
 	if waitErr != nil {
-		// The unconfirmed keep their room, which is what bounds memory under an alarm.
+		// The unconfirmed keep their share of the capacity, which is what bounds memory under an alarm.
 		go func() {
 			_ = c.awaitConfirms(context.Background(), attempts)
 			c.collect(nil, nil)
-			c.room.Release(weight)
+			c.capacity.Release(weight)
 		}()
 		return waitErr
 	}
-	c.room.Release(weight)
+	c.capacity.Release(weight)
 	if c.IsClosed() {
 		<-c.ended
 		return c.whyEnded
@@ -138,24 +138,24 @@ func (c *channel) awaitConfirms(ctx context.Context, attempts []attempt) error {
 			if _, err := confirm.WaitContext(ctx); err != nil {
 				return err
 			}
-			c.heard.Store(true)
+			c.confirmed.Store(true)
 		}
 	}
 	return nil
 }
 
-// collect answers the flights whose confirms have come. A return precedes its confirm, so
+// collect answers the requests whose confirms have come. A return precedes its confirm, so
 // reading the confirms first and the returns second cannot miss one.
-func (c *channel) collect(attempts []attempt, flights []*flight) {
+func (c *channel) collect(attempts []attempt, requests []*request) {
 	for i := range attempts {
 		if confirm := attempts[i].confirm; confirm != nil {
 			select {
 			case <-confirm.Done():
 				if confirm.Acked() {
-					flights[i].answer(nil)
+					requests[i].answer(nil)
 				} else if !c.IsClosed() { // a close looks like a nack
 					c.nacked.Store(true)
-					flights[i].answer(fmt.Errorf("%w: basic.nack (a queue is full or unavailable)", ErrRefused))
+					requests[i].answer(fmt.Errorf("%w: basic.nack (a queue is full or unavailable)", ErrRefused))
 				}
 			default:
 			}
@@ -165,19 +165,19 @@ func (c *channel) collect(attempts []attempt, flights []*flight) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for len(c.returns) > 0 {
-		c.blame(<-c.returns)
+		c.markReturned(<-c.returns)
 	}
 	for i := range attempts {
 		delete(c.pending, &attempts[i])
-		if attempts[i].returned != nil && flights[i].answered {
-			flights[i].answer(attempts[i].returned)
+		if attempts[i].returned != nil && requests[i].answered {
+			requests[i].answer(attempts[i].returned)
 		}
 	}
 }
 
-// blame marks every pending message that the return could be. Returns carry no sequence
+// markReturned marks every pending message that the return could be. Returns carry no sequence
 // number, and a needless error costs a duplicate where a missed one would cost the message.
-func (c *channel) blame(r amqp091.Return) {
+func (c *channel) markReturned(r amqp091.Return) {
 	err := fmt.Errorf("%w: no queue is bound for exchange %q and routing key %q (%d %s)",
 		delivery.ErrUnroutable, r.Exchange, r.RoutingKey, r.ReplyCode, r.ReplyText)
 	for a := range c.pending {

@@ -48,7 +48,7 @@ type Sender struct {
 	private *semaphore.Weighted
 	turn    *semaphore.Weighted // guards shared
 	shared  *channel
-	doubts  doubts
+	stalled stalledRoutes
 }
 
 // NewSender returns a sender that lasts as long as l.
@@ -60,11 +60,11 @@ func NewSender(l *link.Link) *Sender {
 // has confirmed and routed it. A message cut off by a lost connection is sent again, so
 // it may arrive twice.
 func (s *Sender) Send(ctx context.Context, messages ...Message) []error {
-	flights := make([]*flight, len(messages))
+	requests := make([]*request, len(messages))
 	for i := range messages {
-		flights[i] = &flight{Message: &messages[i]}
+		requests[i] = &request{Message: &messages[i]}
 	}
-	for rest := flights; len(rest) > 0; {
+	for rest := requests; len(rest) > 0; {
 		n, weight := 0, int64(0)
 		for ; n < len(rest) && weight+rest[n].weight() <= maxChunk; n++ {
 			weight += rest[n].weight()
@@ -72,44 +72,44 @@ func (s *Sender) Send(ctx context.Context, messages ...Message) []error {
 		s.sendChunk(ctx, rest[:n])
 		rest = rest[n:]
 	}
-	errs := make([]error, len(flights))
-	for i, f := range flights {
-		errs[i] = f.err
+	errs := make([]error, len(requests))
+	for i, req := range requests {
+		errs[i] = req.err
 	}
 	return errs
 }
 
-func (s *Sender) sendChunk(ctx context.Context, flights []*flight) {
-	private := slices.ContainsFunc(flights, func(f *flight) bool { return len(f.Body) >= largeBody })
+func (s *Sender) sendChunk(ctx context.Context, requests []*request) {
+	private := slices.ContainsFunc(requests, func(req *request) bool { return len(req.Body) >= largeBody })
 	for range 1 + maxResends {
 		var err error
 		if private {
-			err = s.sendPrivately(ctx, flights)
+			err = s.sendPrivately(ctx, requests)
 		} else {
 			// A refusal closes the channel without saying whose fault it was.
-			private, err = s.sendShared(ctx, flights)
+			private, err = s.sendShared(ctx, requests)
 		}
-		flights = unanswered(flights)
-		for _, f := range flights {
-			f.err = fmt.Errorf("%w: %w", ErrUnconfirmed, err)
+		requests = unanswered(requests)
+		for _, req := range requests {
+			req.err = fmt.Errorf("%w: %w", ErrUnconfirmed, err)
 		}
-		if len(flights) == 0 || ctx.Err() != nil || errors.Is(err, link.ErrClosed) {
+		if len(requests) == 0 || ctx.Err() != nil || errors.Is(err, link.ErrClosed) {
 			return
 		}
 	}
 }
 
-func unanswered(flights []*flight) []*flight {
-	var rest []*flight
-	for _, f := range flights {
-		if !f.answered {
-			rest = append(rest, f)
+func unanswered(requests []*request) []*request {
+	var rest []*request
+	for _, req := range requests {
+		if !req.answered {
+			rest = append(rest, req)
 		}
 	}
 	return rest
 }
 
-func (s *Sender) sendShared(ctx context.Context, flights []*flight) (refused bool, err error) {
+func (s *Sender) sendShared(ctx context.Context, requests []*request) (refused bool, err error) {
 	if err := s.turn.Acquire(ctx, 1); err != nil {
 		return false, err
 	}
@@ -127,16 +127,16 @@ func (s *Sender) sendShared(ctx context.Context, flights []*flight) (refused boo
 	if err != nil {
 		return false, err
 	}
-	err = s.doubts.resolve(ctx, flights, func(f *flight) error { return ch.send(ctx, []*flight{f}) })
+	err = s.stalled.resolve(ctx, requests, func(req *request) error { return ch.send(ctx, []*request{req}) })
 	if err == nil {
-		err = ch.send(ctx, unanswered(flights))
+		err = ch.send(ctx, unanswered(requests))
 	}
 	return isRefusal(err), err
 }
 
 // sendPrivately sends one message at a time on a channel that nobody shares, so that a
 // refusal is that message's own.
-func (s *Sender) sendPrivately(ctx context.Context, flights []*flight) (err error) {
+func (s *Sender) sendPrivately(ctx context.Context, requests []*request) (err error) {
 	if err := s.private.Acquire(ctx, 1); err != nil {
 		return err
 	}
@@ -147,14 +147,14 @@ func (s *Sender) sendPrivately(ctx context.Context, flights []*flight) (err erro
 			go func() { _ = ch.Close() }()
 		}
 	}()
-	for _, f := range flights {
+	for _, req := range requests {
 		if ch == nil || ch.IsClosed() {
 			if ch, err = openChannel(ctx, s.link, maxChunk); err != nil {
 				return err
 			}
 		}
-		if err := ch.send(ctx, []*flight{f}); isRefusal(err) {
-			f.answer(fmt.Errorf("%w: %w", ErrRefused, err))
+		if err := ch.send(ctx, []*request{req}); isRefusal(err) {
+			req.answer(fmt.Errorf("%w: %w", ErrRefused, err))
 		} else if err != nil {
 			return err
 		}
