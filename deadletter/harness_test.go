@@ -30,7 +30,11 @@ type yard struct {
 
 func newYard(t *testing.T) *yard {
 	t.Parallel()
-	y := &yard{t: t, url: testenv.AMQPURL(t), queue: testenv.Name(t)}
+	return newYardOn(t, testenv.AMQPURL(t))
+}
+
+func newYardOn(t *testing.T, url string) *yard {
+	y := &yard{t: t, url: url, queue: testenv.Name(t)}
 	y.ch = testenv.Channel(t, y.url)
 	require.NoError(t, y.ch.Confirm(false))
 	dlq := topology.Scheme{}.DLQ(y.queue)

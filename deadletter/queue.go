@@ -51,8 +51,13 @@ func (s *Source) begin(ctx context.Context) (l look, end func(), err error) {
 	if err != nil {
 		return l, nil, err
 	}
+	recounter := s.client.newRecounter()
+	defer recounter.close()
 	for deadline := time.Now().Add(turnTimeout); ; time.Sleep(turnPoll) {
 		q, err := inspect(ch, name)
+		if err == nil {
+			q, err = recounter.recount(ctx, q)
+		}
 		if err = errors.Join(err, ctx.Err()); err != nil {
 			_ = ch.Close()
 			return l, nil, err

@@ -10,7 +10,7 @@ import (
 
 // Source is one set of dead letters. Its methods stream, in no dependable order, and end
 // after the messages that were there when they began. If its queue does not exist, their
-// error matches topology.ErrMissing.
+// error matches topology.ErrMissing, and if it does not answer, [ErrStalled].
 type Source struct {
 	client *Client
 	// owner is the work queue of every message here, or empty where each names its own.

@@ -22,6 +22,10 @@ const (
 	headerCC         = "millpond-cc"         // would send extra copies
 )
 
+// HeaderOutput is "true" on a parked copy of a handler's output. Its [HeaderExchange] and
+// [HeaderRoutingKey] are then where it was going.
+const HeaderOutput = "millpond-output"
+
 // IsBrokers reports whether the broker writes this header. On a publish, some of them
 // jam dead-lettering or have the message dropped as a cycle.
 func IsBrokers(key string) bool {
