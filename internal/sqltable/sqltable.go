@@ -64,10 +64,18 @@ func (t Table) Explain(err error) error {
 	if err == nil {
 		return nil
 	}
-	if state, ok := errors.AsType[sqlError](err); ok && state.SQLState() == undefinedTable {
+	if State(err) == undefinedTable {
 		return fmt.Errorf("%s: table %s does not exist; call CreateTable, or run its SQL as a migration: %w", t.owner, t.Name, err)
 	}
 	return fmt.Errorf("%s: table %s: %w", t.owner, t.Name, err)
+}
+
+// State returns the SQLSTATE code of a server's error, and otherwise "".
+func State(err error) string {
+	if server, ok := errors.AsType[sqlError](err); ok {
+		return server.SQLState()
+	}
+	return ""
 }
 
 // sqlError is a server's error, from pgx or lib/pq.

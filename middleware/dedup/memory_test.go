@@ -12,7 +12,11 @@ import (
 )
 
 func TestMemoryStore(t *testing.T) {
-	deduptest.Run(t, func(*testing.T) dedup.Store { return dedup.NewMemoryStore(0) })
+	deduptest.Run(t, func(*testing.T) dedup.Store { return dedup.NewMemoryStore(0).(dedup.BatchStore) })
+}
+
+func TestAStoreWithNoBatchMethodsConforms(t *testing.T) {
+	deduptest.Run(t, func(*testing.T) dedup.Store { return struct{ dedup.Store }{dedup.NewMemoryStore(0)} })
 }
 
 func TestAFullMemoryStoreEvictsOldCommitsAndNoClaim(t *testing.T) {

@@ -9,11 +9,13 @@ import (
 	"time"
 
 	"github.com/google/uuid"
+	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/middleware/dedup"
 )
 
 // Benchmark times the claim and commit of a new key, by one handler and by 256 at once.
+// A [dedup.BatchStore] is also timed with 256 keys to a call.
 func Benchmark(b *testing.B, store dedup.Store) {
 	for _, handlers := range []int{1, 256} {
 		b.Run(strconv.Itoa(handlers), func(b *testing.B) {
@@ -38,5 +40,21 @@ func Benchmark(b *testing.B, store dedup.Store) {
 			}
 			wg.Wait()
 		})
+	}
+	if store, ok := store.(dedup.BatchStore); ok {
+		b.Run("batches", func(b *testing.B) { benchmarkBatches(b, store) })
+	}
+}
+
+func benchmarkBatches(b *testing.B, store dedup.BatchStore) {
+	b.ReportAllocs()
+	for left := b.N; left > 0; left -= 256 {
+		keys := make([]string, min(left, 256))
+		for i := range keys {
+			keys[i] = uuid.NewString()
+		}
+		_, err := store.ClaimAll(b.Context(), keys, keys[0], time.Minute)
+		require.NoError(b, err)
+		require.NoError(b, store.CommitAll(b.Context(), keys, time.Minute))
 	}
 }

@@ -9,7 +9,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -22,8 +21,10 @@ const (
 	patience = 30 * time.Second
 )
 
-// Run runs the conformance suite, with one call of newStore for each subtest. Keys are
+// Run runs the conformance suite, with one call of newStore for each of its subtests. Keys are
 // unique to the run, so the stores may share a server. Some stay there for an hour.
+//
+// A [dedup.BatchStore] is also checked through its batch methods.
 func Run(t *testing.T, newStore func(t *testing.T) dedup.Store) {
 	for _, test := range []struct {
 		name string
@@ -39,9 +40,14 @@ func Run(t *testing.T, newStore func(t *testing.T) dedup.Store) {
 		{"random steps agree with a model", agreesWithModel},
 	} {
 		t.Run(test.name, func(t *testing.T) {
-			test.run(subject{t: t, store: newStore(t), prefix: uuid.NewString()[:18]})
+			test.run(newSubject(t, newStore(t)))
 		})
 	}
+	t.Run("batches, if it serves them", func(t *testing.T) {
+		if store, ok := newStore(t).(dedup.BatchStore); ok {
+			runBatches(t, store)
+		}
+	})
 }
 
 func claimIsExclusive(s subject) {

@@ -17,6 +17,10 @@ type subject struct {
 	prefix string
 }
 
+func newSubject(t *testing.T, store dedup.Store) subject {
+	return subject{t: t, store: store, prefix: uuid.NewString()[:18]}
+}
+
 func (s subject) claim(key, owner string, lease time.Duration) dedup.State {
 	s.t.Helper()
 	state, err := s.store.Claim(s.t.Context(), s.prefix+key, owner, lease)

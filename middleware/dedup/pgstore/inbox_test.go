@@ -36,6 +36,10 @@ type fixture struct {
 }
 
 func withEachDriver(t *testing.T, test func(*testing.T, *fixture)) {
+	withEachDriverAt(t, "read committed", test)
+}
+
+func withEachDriverAt(t *testing.T, level string, test func(*testing.T, *fixture)) {
 	t.Parallel()
 	config := pgstore.Config{Table: `In "box"`, SweepEvery: time.Millisecond, Logger: slog.New(slog.DiscardHandler)}
 	for name, open := range map[string]func(*fixture) error{
@@ -62,7 +66,7 @@ func withEachDriver(t *testing.T, test func(*testing.T, *fixture)) {
 		},
 	} {
 		t.Run(name, func(t *testing.T) {
-			url := testenv.PostgresURL(t)
+			url := withIsolation(testenv.PostgresURL(t), level)
 			f := &fixture{t: t, direct: connect(t, url, 2), proxy: testenv.NewProxy(t, url)}
 			require.NoError(t, open(f))
 			require.NoError(t, f.CreateTable(t.Context()))

@@ -4,14 +4,13 @@ import (
 	"context"
 	"errors"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/millpond-go/millpond/internal/batch"
 	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/dedup/internal/onekey"
 )
 
 var storeLayout = layout{
@@ -26,41 +25,42 @@ CREATE INDEX IF NOT EXISTS {index} ON {table} (expires_at);
 	expired: "expires_at <= now()",
 }
 
-// Each statement takes a batch, and returns the owner of every row that it has touched.
+// Each statement takes sorted keys, a time in microseconds and, but for a commit, an owner.
 const (
-	steps = `unnest($1::text[], $2::text[], $3::bigint[]) AS step (key, owner, micros)`
-	until = `now() + step.micros * interval '1 microsecond'`
+	until = `now() + $2::bigint * interval '1 microsecond'`
 
-	// take is a claim, or with no owner a commit. A row that may not be taken is written
-	// back as it was, since only then does RETURNING show its present owner.
-	take = `INSERT INTO {table} AS held (key, owner, expires_at)
-SELECT key, nullif(owner, ''), ` + until + ` FROM ` + steps + `
-ON CONFLICT (key) DO UPDATE SET
-	owner = CASE WHEN ` + mayTake + ` THEN excluded.owner ELSE held.owner END,
-	expires_at = CASE WHEN ` + mayTake + ` THEN excluded.expires_at ELSE held.expires_at END
-RETURNING key, coalesce(owner, '')`
-	mayTake = `excluded.owner IS NULL OR excluded.owner = held.owner OR held.expires_at <= now()`
+	// storeClaim returns the keys that it could not take, and whether each is committed. Such
+	// a row is written back as it was, since only then does RETURNING show its present owner.
+	storeClaim = `WITH tried AS (
+	INSERT INTO {table} AS held (key, owner, expires_at)
+	SELECT key, $3::text, ` + until + ` FROM unnest($1::text[]) AS key
+	ON CONFLICT (key) DO UPDATE SET
+		owner = CASE WHEN ` + mayTake + ` THEN excluded.owner ELSE held.owner END,
+		expires_at = CASE WHEN ` + mayTake + ` THEN excluded.expires_at ELSE held.expires_at END
+	RETURNING key, owner
+)
+SELECT key, owner IS NULL FROM tried WHERE owner IS DISTINCT FROM $3::text`
+	mayTake = `excluded.owner = held.owner OR held.expires_at <= now()`
 
-	// extend is a renewal, or with a lease in the past a release. Unlike an UPDATE with a
-	// join, this form leaves the planner no choice in the order of its locks.
-	extend = `INSERT INTO {table} (key, owner, expires_at)
-SELECT step.key, step.owner, ` + until + ` FROM ` + steps + `, LATERAL (
-	SELECT FROM {table} WHERE key = step.key AND owner = step.owner AND expires_at > now() FOR UPDATE) AS held
+	storeCommit = `INSERT INTO {table} (key, expires_at) SELECT key, ` + until + ` FROM unnest($1::text[]) AS key
+ON CONFLICT (key) DO UPDATE SET owner = NULL, expires_at = excluded.expires_at`
+
+	// storeExtend is a renewal, or with a lease in the past a release. It returns the keys that were
+	// the owner's. Unlike an UPDATE with a join, it leaves the planner no choice in the order of its locks.
+	storeExtend = `INSERT INTO {table} (key, owner, expires_at)
+SELECT asked.key, $3::text, ` + until + ` FROM unnest($1::text[]) AS asked (key), LATERAL (
+	SELECT FROM {table} WHERE key = asked.key AND owner = $3::text AND expires_at > now() FOR UPDATE) AS held
 ON CONFLICT (key) DO UPDATE SET expires_at = excluded.expires_at
-RETURNING key, owner`
+RETURNING key, true`
 )
 
-// Store is a [dedup.Store] in a table. Calls that are made at the same time share one
-// statement. It uses up to three of the pool's connections.
+// Store is a [dedup.BatchStore] in a table. Each call is one round trip on one of the pool's
+// connections, and runs at read committed whatever the pool's default is.
 type Store struct {
-	table        *table
-	take, extend *batch.Batcher[*step]
-}
+	table *table
+	pool  *pgxpool.Pool
 
-type step struct {
-	key, owner string
-	ttl        time.Duration
-	holder     string // the answer: the row's owner, or empty
+	claim, commit, extend string
 }
 
 // New returns a store on pool, or what is wrong with config. It does not connect.
@@ -68,11 +68,11 @@ func New(pool *pgxpool.Pool, config Config) (*Store, error) {
 	if pool == nil {
 		return nil, errNoDatabase
 	}
-	t, err := newTable(fromPool(pool), storeLayout, config)
+	t, err := newTable(pgxDatabase{pool}, storeLayout, config)
 	if err != nil {
 		return nil, err
 	}
-	return &Store{table: t, take: batched(pool, t.Expand(take)), extend: batched(pool, t.Expand(extend))}, nil
+	return &Store{table: t, pool: pool, claim: t.Expand(storeClaim), commit: t.Expand(storeCommit), extend: t.Expand(storeExtend)}, nil
 }
 
 var errNoDatabase = errors.New("pgstore: the database is nil; give it an open pool")
@@ -83,83 +83,88 @@ func (s *Store) CreateTable(ctx context.Context) error { return s.table.create(c
 // SQL returns the statements that [Store.CreateTable] runs.
 func (s *Store) SQL() string { return s.table.Expand(storeLayout.create) }
 
-// Claim implements [dedup.Store].
-func (s *Store) Claim(ctx context.Context, key, owner string, lease time.Duration) (dedup.State, error) {
-	holder, err := s.do(ctx, s.take, &step{key: key, owner: owner, ttl: lease})
+// ClaimAll implements [dedup.BatchStore].
+func (s *Store) ClaimAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]dedup.State, error) {
+	refused, err := s.run(ctx, s.claim, keys, lease.Microseconds(), owner)
 	if err != nil {
-		return "", err
+		return nil, err
 	}
 	s.table.sweepIfDue()
-	switch holder {
-	case owner:
-		return dedup.Claimed, nil
-	case "":
-		return dedup.Committed, nil
+	states := make([]dedup.State, len(keys))
+	for i, key := range keys {
+		switch committed, isRefused := refused[key]; {
+		case committed:
+			states[i] = dedup.Committed
+		case isRefused:
+			states[i] = dedup.InFlight
+		default:
+			states[i] = dedup.Claimed
+		}
 	}
-	return dedup.InFlight, nil
+	return states, nil
+}
+
+// RenewAll implements [dedup.BatchStore].
+func (s *Store) RenewAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]bool, error) {
+	renewed, err := s.run(ctx, s.extend, keys, lease.Microseconds(), owner)
+	if err != nil {
+		return nil, err
+	}
+	held := make([]bool, len(keys))
+	for i, key := range keys {
+		held[i] = renewed[key]
+	}
+	return held, nil
+}
+
+// CommitAll implements [dedup.BatchStore].
+func (s *Store) CommitAll(ctx context.Context, keys []string, window time.Duration) error {
+	_, err := s.run(ctx, s.commit, keys, window.Microseconds())
+	return err
+}
+
+// ReleaseAll implements [dedup.BatchStore].
+func (s *Store) ReleaseAll(ctx context.Context, keys []string, owner string) error {
+	// Well in the past, so that it has expired even for a statement that began earlier.
+	_, err := s.RenewAll(ctx, keys, owner, -time.Hour)
+	return err
+}
+
+// run returns the rows of query, each a key and a flag.
+func (s *Store) run(ctx context.Context, query string, keys []string, args ...any) (map[string]bool, error) {
+	keys = slices.Clone(keys)
+	slices.Sort(keys) // every instance locks its rows in this order, so none can deadlock
+	flags := map[string]bool{}
+	err := readCommitted(ctx, s.pool, func(batch *pgx.Batch) {
+		batch.Queue(query, append([]any{keys}, args...)...).Query(func(rows pgx.Rows) error {
+			var key string
+			var flag bool
+			_, err := pgx.ForEachRow(rows, []any{&key, &flag}, func() error {
+				flags[key] = flag
+				return nil
+			})
+			return err
+		})
+	})
+	return flags, s.table.Explain(err)
+}
+
+// Claim implements [dedup.Store].
+func (s *Store) Claim(ctx context.Context, key, owner string, lease time.Duration) (dedup.State, error) {
+	return onekey.Answer(s.ClaimAll(ctx, []string{key}, owner, lease))
 }
 
 // Renew implements [dedup.Store].
 func (s *Store) Renew(ctx context.Context, key, owner string, lease time.Duration) (bool, error) {
-	holder, err := s.do(ctx, s.extend, &step{key: key, owner: owner, ttl: lease})
-	return holder == owner, err
+	return onekey.Answer(s.RenewAll(ctx, []string{key}, owner, lease))
 }
 
 // Commit implements [dedup.Store].
 func (s *Store) Commit(ctx context.Context, key string, window time.Duration) error {
-	_, err := s.do(ctx, s.take, &step{key: key, ttl: window})
-	return err
+	return s.CommitAll(ctx, []string{key}, window)
 }
 
 // Release implements [dedup.Store].
 func (s *Store) Release(ctx context.Context, key, owner string) error {
-	// Well in the past, so that it has expired even for a statement that began earlier.
-	_, err := s.do(ctx, s.extend, &step{key: key, owner: owner, ttl: -time.Hour})
-	return err
-}
-
-func (s *Store) do(ctx context.Context, statement *batch.Batcher[*step], step *step) (holder string, err error) {
-	if err := statement.Do(ctx, step); err != nil {
-		return "", s.table.Explain(err)
-	}
-	return step.holder, nil
-}
-
-func batched(pool *pgxpool.Pool, query string) *batch.Batcher[*step] {
-	return batch.New(func(ctx context.Context, steps []*step) error {
-		// Every instance locks its rows in this order, so none can deadlock.
-		slices.SortFunc(steps, func(a, b *step) int { return strings.Compare(a.key, b.key) })
-		for len(steps) > 0 {
-			var err error
-			if steps, err = send(ctx, pool, query, steps); err != nil {
-				return err
-			}
-		}
-		return nil
-	})
-}
-
-// send runs the first step on each key and returns the rest, as a statement may write a row only once.
-func send(ctx context.Context, pool *pgxpool.Pool, query string, steps []*step) (rest []*step, err error) {
-	var keys, owners []string
-	var micros []int64
-	sent := make(map[string]*step, len(steps))
-	for _, step := range steps {
-		if sent[step.key] != nil {
-			rest = append(rest, step)
-			continue
-		}
-		sent[step.key] = step
-		keys, owners, micros = append(keys, step.key), append(owners, step.owner), append(micros, step.ttl.Microseconds())
-	}
-	rows, err := pool.Query(ctx, query, keys, owners, micros)
-	if err != nil {
-		return nil, err
-	}
-	var key, holder string
-	_, err = pgx.ForEachRow(rows, []any{&key, &holder}, func() error {
-		sent[key].holder = holder
-		return nil
-	})
-	return rest, err
+	return s.ReleaseAll(ctx, []string{key}, owner)
 }

@@ -4,8 +4,10 @@ import (
 	"context"
 	"fmt"
 	"math/rand/v2"
+	"net"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"testing"
 	"time"
 
@@ -55,50 +57,152 @@ func awaitNumber(t *testing.T, pool *pgxpool.Pool, query string, want int) {
 	require.EventuallyWithT(t, func(c *assert.CollectT) { assert.Equal(c, want, number(c, pool, query)) }, patience, poll)
 }
 
-func TestStore(t *testing.T) {
+// atEachLevel runs test with a URL whose connections default to each isolation level.
+func atEachLevel(t *testing.T, test func(t *testing.T, url string)) {
 	t.Parallel()
-	store := newStore(t, connect(t, testenv.PostgresURL(t), 4), pgstore.Config{SweepEvery: poll})
-	deduptest.Run(t, func(*testing.T) dedup.Store { return store })
-}
-
-func TestInstancesWithOverlappingBatchesDoNotDeadlock(t *testing.T) {
-	t.Parallel()
-	url := testenv.PostgresURL(t)
-	var wg sync.WaitGroup
-	for instance := range uint64(3) {
-		store := newStore(t, connect(t, url, 4), pgstore.Config{SweepEvery: poll})
-		for handler := range uint64(48) {
-			wg.Go(func() {
-				random, owner := rand.New(rand.NewPCG(instance, handler)), fmt.Sprint(instance, "-", handler)
-				for range 15 {
-					key := fmt.Sprint(random.IntN(200))
-					_, err := store.Claim(t.Context(), key, owner, time.Minute)
-					assert.NoError(t, err)
-					if random.IntN(2) == 0 {
-						assert.NoError(t, store.Commit(t.Context(), key, time.Millisecond))
-					} else {
-						assert.NoError(t, store.Release(t.Context(), key, owner))
-					}
-				}
-			})
-		}
-	}
-	wg.Wait()
-}
-
-func TestConcurrentCallsShareStatements(t *testing.T) {
-	pool := connect(t, testenv.PostgresURL(t), 4)
-	store := newStore(t, pool, pgstore.Config{})
-	var wg sync.WaitGroup
-	for h := range 256 {
-		wg.Go(func() {
-			for i := range 4 {
-				assert.NoError(t, store.Commit(t.Context(), fmt.Sprint(h, "-", i), time.Minute))
-			}
+	for _, level := range []string{"read committed", "repeatable read", "serializable"} {
+		t.Run(level, func(t *testing.T) {
+			t.Parallel()
+			test(t, withIsolation(testenv.PostgresURL(t), level))
 		})
 	}
-	wg.Wait()
-	require.Less(t, number(t, pool, "SELECT count(DISTINCT xmin::text) FROM millpond_dedup"), 256)
+}
+
+func withIsolation(url, level string) string {
+	return url + "&default_transaction_isolation=" + strings.ReplaceAll(level, " ", "%20")
+}
+
+func TestStore(t *testing.T) {
+	atEachLevel(t, func(t *testing.T, url string) {
+		var store dedup.BatchStore = newStore(t, connect(t, url, 4), pgstore.Config{SweepEvery: poll})
+		deduptest.Run(t, func(*testing.T) dedup.Store { return store })
+	})
+}
+
+func TestInstancesWithOverlappingBatchesNeitherDeadlockNorConflict(t *testing.T) {
+	atEachLevel(t, func(t *testing.T, url string) {
+		var wg sync.WaitGroup
+		for instance := range uint64(3) {
+			store := newStore(t, connect(t, url, 4), pgstore.Config{SweepEvery: poll})
+			for subscription := range uint64(3) {
+				wg.Go(func() {
+					random, owner := rand.New(rand.NewPCG(instance, subscription)), fmt.Sprint(instance, "-", subscription)
+					for range 15 {
+						var keys []string
+						for _, n := range random.Perm(200)[:50] {
+							keys = append(keys, fmt.Sprint(n))
+						}
+						assert.NoError(t, errorOf(store.ClaimAll(t.Context(), keys, owner, time.Minute)))
+						assert.NoError(t, errorOf(store.RenewAll(t.Context(), keys, owner, time.Minute)))
+						assert.NoError(t, store.CommitAll(t.Context(), keys[:25], time.Millisecond))
+						assert.NoError(t, store.ReleaseAll(t.Context(), keys[25:], owner))
+					}
+				})
+			}
+		}
+		wg.Wait()
+	})
+}
+
+// countingConn counts writes, each of which pgx follows with a wait for the answer.
+type countingConn struct {
+	net.Conn
+	writes *atomic.Int64
+}
+
+func (c countingConn) Write(p []byte) (int, error) {
+	c.writes.Add(1)
+	return c.Conn.Write(p)
+}
+
+// countedPool has one connection. roundTrips counts those of a second run of work, when its statements are prepared.
+func countedPool(t *testing.T, url string) (pool *pgxpool.Pool, roundTrips func(work func()) int) {
+	config, err := pgxpool.ParseConfig(url)
+	require.NoError(t, err)
+	var writes atomic.Int64
+	config.MaxConns = 1
+	config.ShouldPing = func(context.Context, pgxpool.ShouldPingParams) bool { return false }
+	config.ConnConfig.DialFunc = func(ctx context.Context, network, addr string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(ctx, network, addr)
+		return countingConn{conn, &writes}, err
+	}
+	pool, err = pgxpool.NewWithConfig(context.Background(), config)
+	require.NoError(t, err)
+	t.Cleanup(pool.Close)
+	return pool, func(work func()) int {
+		work()
+		writes.Store(0)
+		work()
+		return int(writes.Load())
+	}
+}
+
+func TestEachCallIsOneRoundTrip(t *testing.T) {
+	atEachLevel(t, func(t *testing.T, url string) {
+		pool, roundTrips := countedPool(t, url)
+		store := newStore(t, pool, pgstore.Config{SweepEvery: pgstore.NoSweep})
+		require.Equal(t, 4, roundTrips(func() {
+			keys := []string{testenv.Name(t), "duplicate"}
+			require.NoError(t, errorOf(store.ClaimAll(t.Context(), keys, "ann", time.Minute)))
+			require.NoError(t, errorOf(store.RenewAll(t.Context(), keys, "ann", time.Minute)))
+			require.NoError(t, store.ReleaseAll(t.Context(), keys, "ann"))
+			require.NoError(t, store.CommitAll(t.Context(), keys, time.Minute))
+		}))
+	})
+}
+
+func TestTheStoreWorksInEachQueryModeThatPoolersNeed(t *testing.T) {
+	t.Parallel()
+	for _, mode := range []string{"cache_describe", "exec", "simple_protocol"} {
+		url := withIsolation(testenv.PostgresURL(t), "serializable") + "&default_query_exec_mode=" + mode
+		store, keys := newStore(t, connect(t, url, 2), pgstore.Config{}), []string{"b", "a"}
+		require.NoError(t, store.Commit(t.Context(), "a", time.Minute), mode)
+		states, err := store.ClaimAll(t.Context(), keys, "ann", time.Minute)
+		require.NoError(t, err, mode)
+		require.Equal(t, []dedup.State{dedup.Claimed, dedup.Committed}, states, mode)
+		require.NoError(t, store.ReleaseAll(t.Context(), keys, "ann"), mode)
+	}
+}
+
+func TestACallEndsWithItsContextWhileTheServerStalls(t *testing.T) {
+	t.Parallel()
+	proxy := testenv.NewProxy(t, testenv.PostgresURL(t))
+	store := newStore(t, connect(t, proxy.URL(), 4), pgstore.Config{SweepEvery: pgstore.NoSweep})
+	require.NoError(t, store.Commit(t.Context(), "k", time.Minute))
+	proxy.Stall()
+	ctx, cancel := context.WithTimeout(t.Context(), 50*time.Millisecond)
+	defer cancel()
+	require.ErrorIs(t, store.Commit(ctx, "k", time.Minute), context.DeadlineExceeded)
+	proxy.Restore()
+	require.NoError(t, store.Commit(t.Context(), "k", time.Minute))
+}
+
+func TestACallThatWaitsForARowHoldsUpNoOther(t *testing.T) {
+	t.Parallel()
+	pool := connect(t, testenv.PostgresURL(t), 4)
+	store := newStore(t, pool, pgstore.Config{SweepEvery: pgstore.NoSweep})
+	tx, err := pool.Begin(t.Context())
+	require.NoError(t, err)
+	var locker int
+	require.NoError(t, tx.QueryRow(t.Context(), "INSERT INTO millpond_dedup VALUES ('locked', NULL, now()) RETURNING pg_backend_pid()").Scan(&locker))
+	var wg sync.WaitGroup
+	defer wg.Wait()
+	defer tx.Rollback(t.Context()) //nolint:errcheck // the commit below checks that it has ended
+	wg.Go(func() { assert.NoError(t, store.Commit(t.Context(), "locked", time.Minute)) })
+	awaitNumber(t, pool, fmt.Sprintf("SELECT count(*) FROM pg_stat_activity WHERE %d = ANY (pg_blocking_pids(pid))", locker), 1)
+
+	ctx, cancel := context.WithTimeout(t.Context(), patience)
+	defer cancel()
+	require.NoError(t, errorOf(store.Claim(ctx, "other", "ann", time.Minute)))
+}
+
+func TestTheStoredFormat(t *testing.T) {
+	pool := connect(t, testenv.PostgresURL(t), 4)
+	store := newStore(t, pool, pgstore.Config{})
+	require.NoError(t, errorOf(store.ClaimAll(t.Context(), []string{"a", "b"}, "ann", time.Minute)))
+	require.NoError(t, store.CommitAll(t.Context(), []string{"b"}, time.Hour))
+	require.Equal(t, 2, number(t, pool, `SELECT count(*) FROM millpond_dedup
+		WHERE key = 'a' AND owner = 'ann' OR key = 'b' AND owner IS NULL AND expires_at > now() + interval '50 min'`))
 }
 
 func TestExpiredKeysAreDeletedInBoundedSteps(t *testing.T) {
@@ -116,7 +220,7 @@ func TestExpiredKeysAreDeletedInBoundedSteps(t *testing.T) {
 }
 
 func TestManyInstancesCreateAnOddlyNamedTableAtOnce(t *testing.T) {
-	pool := connect(t, testenv.PostgresURL(t), 8)
+	pool := connect(t, withIsolation(testenv.PostgresURL(t), "serializable"), 8)
 	config := pgstore.Config{Table: `Keys"; $1 {table} 'é`}
 	require.NoError(t, pool.QueryRow(t.Context(), "SELECT current_schema()").Scan(&config.Schema))
 	store, err := pgstore.New(pool, config)
@@ -155,25 +259,6 @@ func TestABadConfigIsRefused(t *testing.T) {
 	require.ErrorContains(t, err, "the database is nil")
 }
 
-// unbatched is the plain way, with one statement for each step.
-type unbatched struct {
-	dedup.Store
-	pool *pgxpool.Pool
-}
-
-func (s unbatched) Claim(ctx context.Context, key, owner string, lease time.Duration) (dedup.State, error) {
-	_, err := s.pool.Exec(ctx, "INSERT INTO millpond_dedup VALUES ($1, $2, now() + $3) ON CONFLICT DO NOTHING", key, owner, lease)
-	return dedup.Claimed, err
-}
-
-func (s unbatched) Commit(ctx context.Context, key string, window time.Duration) error {
-	_, err := s.pool.Exec(ctx, "UPDATE millpond_dedup SET owner = NULL, expires_at = now() + $2 WHERE key = $1", key, window)
-	return err
-}
-
 func BenchmarkStore(b *testing.B) {
-	pool := connect(b, testenv.PostgresURL(b), 32)
-	store := newStore(b, pool, pgstore.Config{})
-	b.Run("batched", func(b *testing.B) { deduptest.Benchmark(b, store) })
-	b.Run("unbatched", func(b *testing.B) { deduptest.Benchmark(b, unbatched{pool: pool}) })
+	deduptest.Benchmark(b, newStore(b, connect(b, testenv.PostgresURL(b), 32), pgstore.Config{}))
 }

@@ -56,19 +56,19 @@ func newTable(db database, layout layout, config Config) (*table, error) {
 
 func (t *table) create(ctx context.Context) (err error) {
 	defer func() { err = t.Explain(err) }()
-	tx, err := t.db.begin(ctx)
+	tx, err := t.db.begin(ctx, nil)
 	if err != nil {
 		return err
 	}
 	defer tx.rollback(ctx) //nolint:errcheck // nothing to undo after a commit
 
 	err = t.Create(t.layout.create,
-		func(query string) error { _, err := tx.exec(ctx, query); return err },
+		func(query string) error { return tx.exec(ctx, query) },
 		func(query string, arg any) pgx.Row { return tx.queryRow(ctx, query, arg) })
 	if err != nil {
 		return err
 	}
-	return tx.commit(ctx)
+	return tx.commit(ctx, nil)
 }
 
 // sweepIfDue starts a sweep that ends by itself, so an idle table has no goroutine.
@@ -92,7 +92,7 @@ func (t *table) sweep() error {
 	SELECT key FROM {table} WHERE ` + t.layout.expired + ` ORDER BY expires_at LIMIT $1 FOR UPDATE SKIP LOCKED))`)
 	for {
 		ctx, cancel := context.WithTimeout(context.Background(), sweepTimeout)
-		deleted, err := t.db.exec(ctx, query, sweepStep)
+		deleted, err := t.db.execReadCommitted(ctx, query, sweepStep)
 		cancel()
 		if err != nil || deleted < sweepStep {
 			return err

@@ -1,19 +1,17 @@
-// Package redisstore keeps dedup keys in Redis 6.2 or later: one node, Sentinel or Cluster.
+// Package redisstore keeps dedup keys in Redis 6.2 or later: one node, Sentinel, Cluster or a Ring.
 //
-// Calls that are made at the same time share one pipeline. A key that Redis evicts, or
-// loses in a failover, lets a duplicate through; it never loses a message.
+// Each call is one round trip, however many keys it has. A key that Redis evicts, or loses
+// in a failover, lets a duplicate through; it never loses a message.
 package redisstore
 
 import (
 	"context"
-	"fmt"
 	"time"
 
 	"github.com/redis/go-redis/v9"
 
-	"github.com/millpond-go/millpond/internal/batch"
-	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/dedup/internal/onekey"
 )
 
 // These are a stored format. A claimed key's value is its owner.
@@ -22,106 +20,106 @@ const (
 	committed     = "1" // Redis keeps a small integer with no allocation
 )
 
-// The usual claim and the commit are plain commands, which cost less than a script. These
-// serve the rarer steps. They are sent whole, so an empty script cache does not matter.
+// A script answers with one of these letters for each key.
 const (
-	claimScript = `local holder = redis.call('GET', KEYS[1])
-if holder and holder ~= ARGV[1] then return holder end
-redis.call('SET', KEYS[1], ARGV[1], 'PX', ARGV[2])
-return ARGV[1]`
-
-	// An expiry of zero deletes the key.
-	expireScript = `if redis.call('GET', KEYS[1]) ~= ARGV[1] then return 0 end
-return redis.call('PEXPIRE', KEYS[1], ARGV[2])`
+	done         = "y"
+	notOwners    = "n"
+	wasCommitted = "c"
 )
 
-// Store is a [dedup.Store] in Redis. It needs no closing.
+var (
+	// The holder may be this owner, if go-redis lost the reply and sent the script again.
+	claimScript = forEachKey(`if redis.call('SET', key, value, 'PX', ttl, 'NX') then return '` + done + `' end
+local holder = redis.call('GET', key)
+if holder == '` + committed + `' then return '` + wasCommitted + `' end
+if holder ~= value then return '` + notOwners + `' end
+redis.call('PEXPIRE', key, ttl)`)
+
+	// An expiry of zero deletes the key.
+	expireScript = forEachKey(`if redis.call('GET', key) ~= value then return '` + notOwners + `' end
+redis.call('PEXPIRE', key, ttl)`)
+
+	setScript = forEachKey(`redis.call('SET', key, value, 'PX', ttl)`)
+)
+
+// Store is a [dedup.BatchStore] in Redis. It needs no closing.
 type Store struct {
-	prefix   string
-	pipeline *batch.Batcher[redis.Cmder]
+	prefix  string
+	scripts *scriptRunner
 }
 
 // New returns a store on client, whose keys start with "millpond:dedup:".
 func New(client redis.UniversalClient) *Store {
-	// Not go-redis's AutoPipeline: it costs more CPU, and ignores a queued call's context.
-	return &Store{prefix: defaultPrefix, pipeline: batch.New(func(ctx context.Context, cmds []redis.Cmder) error {
-		pipe := client.Pipeline()
-		if err := pipe.BatchProcess(ctx, cmds...); err != nil {
-			return err
-		}
-		_, err := pipe.Exec(ctx)
-		for _, cmd := range cmds {
-			if cmd.Err() != nil {
-				return nil // each caller reads its own result
-			}
-		}
-		return err // one that no command carries, as from a hook
-	})}
+	return &Store{prefix: defaultPrefix, scripts: newScriptRunner(client)}
 }
 
 // WithPrefix returns a store on the same client whose keys start with prefix instead.
 // Use it where queues of one name, on different brokers, share a Redis.
 func (s *Store) WithPrefix(prefix string) *Store {
-	return &Store{prefix: prefix, pipeline: s.pipeline}
+	return &Store{prefix: prefix, scripts: s.scripts}
+}
+
+// ClaimAll implements [dedup.BatchStore].
+func (s *Store) ClaimAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]dedup.State, error) {
+	answers, err := s.scripts.run(ctx, claimScript, s.prefix, keys, owner, lease)
+	if err != nil {
+		return nil, err
+	}
+	states := make([]dedup.State, len(keys))
+	for i := range states {
+		switch answers[i : i+1] {
+		case done:
+			states[i] = dedup.Claimed
+		case wasCommitted:
+			states[i] = dedup.Committed
+		default:
+			states[i] = dedup.InFlight
+		}
+	}
+	return states, nil
+}
+
+// RenewAll implements [dedup.BatchStore].
+func (s *Store) RenewAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]bool, error) {
+	answers, err := s.scripts.run(ctx, expireScript, s.prefix, keys, owner, lease)
+	if err != nil {
+		return nil, err
+	}
+	held := make([]bool, len(keys))
+	for i := range held {
+		held[i] = answers[i:i+1] == done
+	}
+	return held, nil
+}
+
+// CommitAll implements [dedup.BatchStore].
+func (s *Store) CommitAll(ctx context.Context, keys []string, window time.Duration) error {
+	_, err := s.scripts.run(ctx, setScript, s.prefix, keys, committed, window)
+	return err
+}
+
+// ReleaseAll implements [dedup.BatchStore].
+func (s *Store) ReleaseAll(ctx context.Context, keys []string, owner string) error {
+	_, err := s.scripts.run(ctx, expireScript, s.prefix, keys, owner, 0)
+	return err
 }
 
 // Claim implements [dedup.Store].
 func (s *Store) Claim(ctx context.Context, key, owner string, lease time.Duration) (dedup.State, error) {
-	set := redis.NewBoolCmd(ctx, "set", s.prefix+key, owner, "px", milliseconds(lease), "nx")
-	if err := s.do(ctx, set); err != nil {
-		return "", err
-	}
-	if set.Val() {
-		return dedup.Claimed, nil
-	}
-	// The holder may be this owner, if go-redis lost the reply and sent the command again.
-	holder, err := s.eval(ctx, claimScript, key, owner, lease)
-	switch {
-	case err != nil:
-		return "", err
-	case holder == owner:
-		return dedup.Claimed, nil
-	case holder == committed:
-		return dedup.Committed, nil
-	}
-	return dedup.InFlight, nil
+	return onekey.Answer(s.ClaimAll(ctx, []string{key}, owner, lease))
 }
 
 // Renew implements [dedup.Store].
 func (s *Store) Renew(ctx context.Context, key, owner string, lease time.Duration) (bool, error) {
-	renewed, err := s.eval(ctx, expireScript, key, owner, lease)
-	return renewed == int64(1), err
+	return onekey.Answer(s.RenewAll(ctx, []string{key}, owner, lease))
 }
 
 // Commit implements [dedup.Store].
 func (s *Store) Commit(ctx context.Context, key string, window time.Duration) error {
-	return s.do(ctx, redis.NewStatusCmd(ctx, "set", s.prefix+key, committed, "px", milliseconds(window)))
+	return s.CommitAll(ctx, []string{key}, window)
 }
 
 // Release implements [dedup.Store].
 func (s *Store) Release(ctx context.Context, key, owner string) error {
-	_, err := s.eval(ctx, expireScript, key, owner, 0)
-	return err
+	return s.ReleaseAll(ctx, []string{key}, owner)
 }
-
-func (s *Store) eval(ctx context.Context, script, key, owner string, ttl time.Duration) (any, error) {
-	cmd := redis.NewCmd(ctx, "eval", script, 1, s.prefix+key, owner, milliseconds(ttl))
-	cmd.SetFirstKeyPos(3) // a cluster routes by it
-	if err := s.do(ctx, cmd); err != nil {
-		return nil, err
-	}
-	return cmd.Val(), nil
-}
-
-func (s *Store) do(ctx context.Context, cmd redis.Cmder) error {
-	err := s.pipeline.Do(ctx, cmd)
-	if err == nil {
-		err = cmd.Err()
-	}
-	if err != nil {
-		return fmt.Errorf("redis: %w", err)
-	}
-	return nil
-}
-
-func milliseconds(d time.Duration) int64 { return span.Ceil(d, time.Millisecond).Milliseconds() }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"io"
 	"net"
-	"sync"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -34,7 +33,7 @@ func connect(t testing.TB, url string, adjust ...func(*redis.Options)) *redis.Cl
 }
 
 func conform(t *testing.T, client redis.UniversalClient) {
-	deduptest.Run(t, func(*testing.T) dedup.Store { return redisstore.New(client) })
+	deduptest.Run(t, func(*testing.T) dedup.Store { return dedup.BatchStore(redisstore.New(client)) })
 }
 
 func claim(t *testing.T, store dedup.Store, key, owner string) dedup.State {
@@ -64,9 +63,7 @@ func TestCluster(t *testing.T) {
 		nodes = append(nodes, node)
 	}
 	for _, node := range nodes {
-		require.EventuallyWithT(t, func(c *assert.CollectT) {
-			assert.Contains(c, node.ClusterInfo(t.Context()).Val(), "cluster_state:ok")
-		}, patience, poll)
+		awaitCluster(t, node)
 	}
 	client := redis.NewClusterClient(&redis.ClusterOptions{Addrs: []string{nodes[0].Options().Addr}})
 	t.Cleanup(func() { client.Close() })
@@ -75,6 +72,29 @@ func TestCluster(t *testing.T) {
 		require.Positive(t, node.DBSize(t.Context()).Val())
 		require.NotContains(t, node.Info(t.Context(), "errorstats").Val(), "MOVED", "each call goes straight to its node")
 	}
+}
+
+func TestAClusterBehindOneAddress(t *testing.T) {
+	t.Parallel()
+	node := connect(t, testenv.StartRedis(t, "--cluster-enabled", "yes", "--cluster-port", freePort(t)).URL())
+	require.NoError(t, node.ClusterAddSlotsRange(t.Context(), 0, 16383).Err())
+	awaitCluster(t, node)
+	conform(t, node)
+}
+
+func awaitCluster(t *testing.T, node *redis.Client) {
+	require.EventuallyWithT(t, func(c *assert.CollectT) {
+		assert.Contains(c, node.ClusterInfo(t.Context()).Val(), "cluster_state:ok")
+	}, patience, poll)
+}
+
+func TestRing(t *testing.T) {
+	t.Parallel()
+	a, b := connect(t, testenv.StartRedis(t).URL()), connect(t, testenv.StartRedis(t).URL())
+	ring := redis.NewRing(&redis.RingOptions{Addrs: map[string]string{"a": a.Options().Addr, "b": b.Options().Addr}})
+	t.Cleanup(func() { ring.Close() })
+	conform(t, ring)
+	require.Positive(t, min(a.DBSize(t.Context()).Val(), b.DBSize(t.Context()).Val()))
 }
 
 func freePort(t *testing.T) string {
@@ -153,7 +173,7 @@ func (c *lossyConn) Write(p []byte) (int, error) {
 	return c.Conn.Write(p)
 }
 
-func lossyStore(t *testing.T) (dedup.Store, lossyConn) {
+func lossyStore(t *testing.T) (dedup.BatchStore, lossyConn) {
 	control := lossyConn{lose: new(atomic.Bool), writes: new(atomic.Int64)}
 	store := redisstore.New(connect(t, testenv.RedisURL(t), func(o *redis.Options) {
 		o.Dialer = func(ctx context.Context, network, addr string) (net.Conn, error) {
@@ -172,33 +192,30 @@ func TestAClaimWhoseReplyWasLostIsStillItsOwners(t *testing.T) {
 	require.False(t, conn.lose.Load())
 }
 
-func TestConcurrentCallsShareRoundTrips(t *testing.T) {
-	const handlers, each = 256, 10
+func TestEachCallIsOneRoundTripWhateverItsKeysHold(t *testing.T) {
 	store, conn := lossyStore(t)
-	var wg sync.WaitGroup
-	for h := range handlers {
-		wg.Go(func() {
-			for i := range each {
-				_, err := store.Claim(t.Context(), fmt.Sprint(h, "-", i), "ann", time.Minute)
-				assert.NoError(t, err)
-			}
-		})
-	}
-	wg.Wait()
-	require.Less(t, conn.writes.Load(), int64(handlers*each/4))
+	ctx, keys := t.Context(), []string{"new", "mine", "theirs", "done"}
+	claim(t, store, "mine", "ann")
+	claim(t, store, "theirs", "bob")
+	require.NoError(t, store.Commit(ctx, "done", time.Minute))
+
+	conn.writes.Store(0)
+	states, err := store.ClaimAll(ctx, keys, "ann", time.Minute)
+	require.NoError(t, err)
+	require.Equal(t, []dedup.State{dedup.Claimed, dedup.Claimed, dedup.InFlight, dedup.Committed}, states)
+	_, err = store.RenewAll(ctx, keys, "ann", time.Minute)
+	require.NoError(t, err)
+	require.NoError(t, store.ReleaseAll(ctx, keys, "ann"))
+	require.NoError(t, store.CommitAll(ctx, keys, time.Minute))
+	require.EqualValues(t, 4, conn.writes.Load())
 }
 
-func TestOneCommandsErrorIsItsOwn(t *testing.T) {
+func TestAServersErrorIsReturned(t *testing.T) {
 	client, prefix := connect(t, testenv.RedisURL(t)), testenv.Name(t)
-	store := redisstore.New(client).WithPrefix(prefix)
 	require.NoError(t, client.LPush(t.Context(), prefix+"list", "x").Err())
 	defer client.Del(t.Context(), prefix+"list")
-	var wg sync.WaitGroup
-	for i := range 50 {
-		wg.Go(func() { assert.ErrorContains(t, store.Release(t.Context(), "list", "ann"), "WRONGTYPE") })
-		wg.Go(func() { assert.NoError(t, store.Commit(t.Context(), fmt.Sprint(i), time.Minute)) })
-	}
-	wg.Wait()
+	_, err := redisstore.New(client).WithPrefix(prefix).ClaimAll(t.Context(), []string{"k", "list"}, "ann", time.Minute)
+	require.ErrorContains(t, err, "WRONGTYPE")
 }
 
 func BenchmarkStore(b *testing.B) {
