@@ -23,12 +23,12 @@ func (t *Tracer) Middleware(next message.HandlerFunc) message.HandlerFunc {
 			source = d.Subscription.Queue
 			attrs = append(attrs, retryKey.Int(d.Record.Retries), replayedKey.Bool(!d.Record.Replayed.IsZero()))
 		}
-		ctx, span := t.tracer.Start(t.extract(msg), "process "+source,
-			trace.WithSpanKind(trace.SpanKindConsumer), describe(source, msg, attrs...))
+		ctx, span := t.start(t.extract(msg), "process", source, msg, trace.WithSpanKind(trace.SpanKindConsumer), trace.WithAttributes(attrs...))
 		returned := false
 		defer func() {
 			if !returned {
 				span.SetStatus(codes.Error, "panic")
+				span.SetAttributes(semconv.ErrorTypeKey.String("panic"))
 			}
 			span.End()
 		}()

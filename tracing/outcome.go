@@ -15,10 +15,10 @@ func (t *Tracer) OnOutcome(outcome delivery.Outcome) {
 		return
 	}
 	producer := t.extract(msg)
-	about := describe(outcome.Queue, msg, handlerKey.String(outcome.Handler), retryKey.Int(outcome.Retry))
+	about := trace.WithAttributes(handlerKey.String(outcome.Handler), retryKey.Int(outcome.Retry))
 	if outcome.Replayed {
 		at := trace.WithTimestamp(outcome.Started)
-		_, span := t.tracer.Start(producer, "replayed "+outcome.Queue, about, at)
+		_, span := t.start(producer, "replayed", outcome.Queue, msg, about, at)
 		span.End(at)
 	}
 	if outcome.Kind == delivery.Handled {
@@ -26,7 +26,7 @@ func (t *Tracer) OnOutcome(outcome delivery.Outcome) {
 	}
 
 	// The span covers the time that it took to store a copy.
-	_, span := t.tracer.Start(producer, string(outcome.Kind)+" "+outcome.Queue, about,
+	_, span := t.start(producer, string(outcome.Kind), outcome.Queue, msg, about,
 		trace.WithAttributes(outcomeKey.String(string(outcome.Kind))), trace.WithTimestamp(outcome.Started.Add(outcome.Duration)))
 	defer span.End()
 	if outcome.Delay > 0 {

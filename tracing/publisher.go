@@ -22,8 +22,8 @@ func (p publisher) Publish(topic string, messages ...*message.Message) error {
 		if !hasSpan(msg) {
 			parent = p.t.extract(msg) // a handler's output, or a message from an outbox
 		}
-		ctx, span := p.t.tracer.Start(parent, "send "+topic,
-			trace.WithSpanKind(trace.SpanKindProducer), describe(topic, msg, semconv.MessagingOperationTypeSend))
+		ctx, span := p.t.start(parent, "send", topic, msg,
+			trace.WithSpanKind(trace.SpanKindProducer), trace.WithAttributes(semconv.MessagingOperationTypeSend))
 		p.t.inject(ctx, msg)
 		spans[i] = span
 	}

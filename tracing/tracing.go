@@ -9,7 +9,10 @@ package tracing
 
 import (
 	"context"
+	"errors"
 	"fmt"
+	"reflect"
+	"slices"
 	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -19,6 +22,8 @@ import (
 	"go.opentelemetry.io/otel/propagation"
 	semconv "go.opentelemetry.io/otel/semconv/v1.37.0"
 	"go.opentelemetry.io/otel/trace"
+
+	"github.com/millpond-go/millpond/middleware/retry"
 )
 
 const (
@@ -70,16 +75,38 @@ func hasSpan(msg *message.Message) bool {
 	return trace.SpanContextFromContext(msg.Context()).IsValid()
 }
 
-func describe(destination string, msg *message.Message, more ...attribute.KeyValue) trace.SpanStartOption {
-	return trace.WithAttributes(append(more,
+// start begins a span that is named and described as the messaging conventions ask.
+func (t *Tracer) start(parent context.Context, operation, destination string, msg *message.Message, options ...trace.SpanStartOption) (context.Context, trace.Span) {
+	return t.tracer.Start(parent, operation+" "+destination, append(options, trace.WithAttributes(
 		semconv.MessagingSystemRabbitMQ,
+		semconv.MessagingOperationName(operation),
 		semconv.MessagingDestinationName(destination),
 		semconv.MessagingMessageID(exportable(msg.UUID)),
-	)...)
+	))...)
 }
 
 func fail(span trace.Span, err error) {
 	span.SetStatus(codes.Error, exportable(err.Error()))
+	span.SetAttributes(semconv.ErrorType(underlying(err)))
+}
+
+// wrappers are the packages whose errors only add text or a retry's instructions to another.
+var wrappers = []string{"fmt", reflect.TypeFor[retry.Config]().PkgPath()}
+
+// underlying returns the error whose type says what went wrong, so that a failure has one
+// type in the span of its call and in that of its parking.
+func underlying(err error) error {
+	for {
+		of := reflect.TypeOf(err)
+		if of.Kind() == reflect.Pointer {
+			of = of.Elem()
+		}
+		inner := errors.Unwrap(err)
+		if inner == nil || !slices.Contains(wrappers, of.PkgPath()) {
+			return err
+		}
+		err = inner
+	}
 }
 
 // exportable bounds text from a message. Invalid UTF-8 would fail a whole OTLP batch.

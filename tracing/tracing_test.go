@@ -2,7 +2,10 @@ package tracing_test
 
 import (
 	"errors"
+	"fmt"
+	"io/fs"
 	"slices"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -89,7 +92,21 @@ func TestRetriesParkingAndReplayAreInTheProducersTrace(t *testing.T) {
 	assert.Equal(t, []string{"process invoices"}, names)
 	for _, span := range recorder.Ended() {
 		assert.Equal(t, checkout.SpanContext().TraceID(), span.SpanContext().TraceID(), span.Name())
+		if operation, _, ours := strings.Cut(span.Name(), " "); ours {
+			assert.Contains(t, span.Attributes(), attribute.String("messaging.operation.name", operation))
+		}
+		if span.Status().Code == codes.Error {
+			assert.Equal(t, "*errors.errorString", errorType(span), span.Name())
+		} else {
+			assert.Empty(t, errorType(span), span.Name())
+		}
 	}
+}
+
+func errorType(span sdktrace.ReadOnlySpan) string {
+	attributes := attribute.NewSet(span.Attributes()...)
+	value, _ := attributes.Value("error.type")
+	return value.AsString()
 }
 
 func TestAnAttemptsStatus(t *testing.T) {
@@ -101,9 +118,13 @@ func TestAnAttemptsStatus(t *testing.T) {
 	call(func() error { return retry.Snooze(time.Second) })
 	call(func() error { return errors.New("bad byte \xff") })
 	assert.Panics(t, func() { call(func() error { panic("boom") }) })
+	call(func() error { return fmt.Errorf("charge: %w", retry.Permanent(&fs.PathError{Err: fs.ErrNotExist})) })
 
 	spans := recorder.Ended()
-	require.Len(t, spans, 3)
+	require.Len(t, spans, 4)
+	for i, want := range []string{"", "*errors.errorString", "panic", "*fs.PathError"} {
+		assert.Equal(t, want, errorType(spans[i]))
+	}
 	assert.Equal(t, codes.Unset, spans[0].Status().Code, "a snooze is no failure")
 	assert.True(t, utf8.ValidString(spans[1].Status().Description))
 	assert.Equal(t, sdktrace.Status{Code: codes.Error, Description: "panic"}, spans[2].Status())
@@ -117,6 +138,7 @@ func TestAFailedPublishFailsItsSpan(t *testing.T) {
 	require.ErrorIs(t, err, delivery.ErrUnroutable)
 	require.Len(t, recorder.Ended(), 1)
 	assert.Equal(t, codes.Error, recorder.Ended()[0].Status().Code)
+	assert.NotEmpty(t, errorType(recorder.Ended()[0]))
 }
 
 func replayAll(t *testing.T, r *rig.Rig, queue string) {
