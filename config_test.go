@@ -97,7 +97,7 @@ func TestAPolicyReadsFromJSONAndYAML(t *testing.T) {
 	}
 }
 
-func TestDefaultLogsHaveALinePerRetryOrParkingAndAHookCannotBreakSettlement(t *testing.T) {
+func TestDefaultLogsHaveTheFirstRetryAndParkingAndAHookCannotBreakSettlement(t *testing.T) {
 	t.Parallel()
 	var logs logBuffer
 	r := rig.New(t, millpond.Config{Default: withSteps(10 * ms), Logger: logs.logger(), OnOutcome: func(o millpond.Outcome) {

@@ -5,34 +5,27 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
-	"time"
 
-	"golang.org/x/time/rate"
-
+	"github.com/millpond-go/millpond/internal/logcount"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
 // Other kinds are routine or asked for, and are logged at debug level.
 var logLevels = map[delivery.Kind]slog.Level{
-	delivery.Retried:  slog.LevelInfo,
-	delivery.Resumed:  slog.LevelInfo,
-	delivery.PutOff:   slog.LevelWarn,
-	delivery.Requeued: slog.LevelWarn,
-	delivery.Paused:   slog.LevelWarn,
-	delivery.Parked:   slog.LevelError,
-	delivery.Rejected: slog.LevelError,
+	delivery.Retried:   slog.LevelInfo,
+	delivery.Duplicate: slog.LevelInfo,
+	delivery.Resumed:   slog.LevelInfo,
+	delivery.PutOff:    slog.LevelWarn,
+	delivery.Requeued:  slog.LevelWarn,
+	delivery.Paused:    slog.LevelWarn,
+	delivery.Parked:    slog.LevelError,
+	delivery.Rejected:  slog.LevelError,
 }
 
 func newReporter(config Config) func(Outcome) {
-	logger := cmp.Or(config.Logger, slog.Default())
-	// While a store is down every message is put off, again and again.
-	putOffs := &rate.Sometimes{Interval: 5 * time.Second}
+	logger := slog.New(logcount.New(cmp.Or(config.Logger, slog.Default()).Handler()))
 	return func(outcome Outcome) {
-		switch outcome.Kind {
-		case delivery.Handled:
-		case delivery.PutOff:
-			putOffs.Do(func() { logOutcome(logger, outcome) })
-		default:
+		if outcome.Kind != delivery.Handled {
 			logOutcome(logger, outcome)
 		}
 		if config.OnOutcome == nil {
