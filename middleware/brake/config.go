@@ -2,11 +2,11 @@ package brake
 
 import (
 	"cmp"
-	"encoding/json"
 	"fmt"
 	"math"
 	"time"
 
+	"github.com/millpond-go/millpond/internal/setting"
 	"github.com/millpond-go/millpond/internal/span"
 )
 
@@ -14,13 +14,13 @@ import (
 type Config struct {
 	// Failures is how many different messages must fail, with no success between them, to
 	// close the brake. Use at least 2. Zero means never, as does [Never].
-	Failures int
+	Failures int `json:",omitzero" yaml:",omitempty"`
 	// When says which errors point to an outage. Nil means all but retry.Permanent ones.
 	When func(error) bool `json:"-" yaml:"-"`
 	// Probe is the wait before the first probe, which doubles after each that fails. Zero means 1s.
-	Probe time.Duration
+	Probe time.Duration `json:",omitzero" yaml:",omitempty"`
 	// MaxProbe caps that wait. Zero means 30s, or Probe if that is longer.
-	MaxProbe time.Duration
+	MaxProbe time.Duration `json:",omitzero" yaml:",omitempty"`
 }
 
 // Never turns off the Failures that a policy would otherwise inherit.
@@ -58,20 +58,23 @@ func (c Config) validate() error {
 	return nil
 }
 
-// UnmarshalJSON reads every field but When, with durations as text.
-func (c *Config) UnmarshalJSON(data []byte) error {
-	return c.UnmarshalYAML(func(into any) error { return json.Unmarshal(data, into) })
-}
+// UnmarshalJSON reads every field but When as text, over those that are set. A zero, "off",
+// "none" or "never", for Failures or in place of the fields, means [Never].
+func (c *Config) UnmarshalJSON(data []byte) error { return setting.FromJSON(data, c.UnmarshalYAML) }
 
 // UnmarshalYAML is [Config.UnmarshalJSON] for the YAML libraries.
 func (c *Config) UnmarshalYAML(decode func(any) error) error {
+	if setting.SaysOff(decode) {
+		c.Failures = Never
+		return nil
+	}
 	var text struct {
-		Failures        int
+		Failures        setting.Optional[int]
 		Probe, MaxProbe span.Text
 	}
 	if err := decode(&text); err != nil {
 		return err
 	}
-	*c = Config{Failures: text.Failures, Probe: time.Duration(text.Probe), MaxProbe: time.Duration(text.MaxProbe)}.Or(*c)
+	*c = Config{Failures: text.Failures.Get(Never), Probe: time.Duration(text.Probe), MaxProbe: time.Duration(text.MaxProbe)}.Or(*c)
 	return nil
 }

@@ -2,13 +2,13 @@ package dedup
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
 	"strings"
 	"time"
 
+	"github.com/millpond-go/millpond/internal/setting"
 	"github.com/millpond-go/millpond/internal/span"
 )
 
@@ -22,12 +22,12 @@ type Config struct {
 	// Key says which messages are the same. Zero means [ByContent].
 	Key Key
 	// Window is how long a handled message is remembered. Zero means 1h.
-	Window time.Duration
+	Window time.Duration `json:",omitzero" yaml:",omitempty"`
 	// Lease is how long a claim outlives a dead worker. Zero means 30s.
-	Lease time.Duration
+	Lease time.Duration `json:",omitzero" yaml:",omitempty"`
 	// MaxHold is how long one call may hold its claim. The handler is then cancelled, and
 	// its error is a failure like any other. Zero means 24h; [NoMaxHold] means no limit.
-	MaxHold time.Duration
+	MaxHold time.Duration `json:",omitzero" yaml:",omitempty"`
 	// WhenDown is what to do while the store gives no answer. Zero means [FailClosed].
 	WhenDown Fallback
 }
@@ -87,27 +87,33 @@ func (c Config) validate() error {
 	return nil
 }
 
-// UnmarshalJSON reads every field but Store and Inbox, as text.
-func (c *Config) UnmarshalJSON(data []byte) error {
-	return c.UnmarshalYAML(func(into any) error { return json.Unmarshal(data, into) })
-}
+// UnmarshalJSON reads the fields as text, over those that are set. A zero, "off", "none" or "never"
+// means [NoMaxHold] for MaxHold, and [None] for Store, for Inbox or in place of the fields.
+func (c *Config) UnmarshalJSON(data []byte) error { return setting.FromJSON(data, c.UnmarshalYAML) }
 
 // UnmarshalYAML is [Config.UnmarshalJSON] for the YAML libraries.
 func (c *Config) UnmarshalYAML(decode func(any) error) error {
 	var text struct {
-		Key                    Key
-		Window, Lease, MaxHold span.Text
-		WhenDown               string
+		Store, Inbox  setting.Off
+		Key           Key
+		Window, Lease span.Text
+		MaxHold       setting.Optional[time.Duration]
+		WhenDown      string
 	}
-	if err := decode(&text); err != nil {
+	if setting.SaysOff(decode) {
+		text.Store = true
+	} else if err := decode(&text); err != nil {
 		return err
 	}
 	*c = Config{
 		Key:      text.Key,
 		Window:   time.Duration(text.Window),
 		Lease:    time.Duration(text.Lease),
-		MaxHold:  time.Duration(text.MaxHold),
+		MaxHold:  text.MaxHold.Get(NoMaxHold),
 		WhenDown: Fallback(strings.ToLower(strings.TrimSpace(text.WhenDown))),
 	}.Or(*c)
+	if text.Store || text.Inbox {
+		c.Store, c.Inbox = None, nil
+	}
 	return nil
 }

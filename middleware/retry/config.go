@@ -2,14 +2,13 @@ package retry
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"math"
 	"slices"
 	"time"
 
-	"github.com/millpond-go/millpond/internal/span"
+	"github.com/millpond-go/millpond/internal/setting"
 )
 
 // Config is a retry policy. Its zero value retries after 1s, 10s, 1m, 10m and 1h.
@@ -21,13 +20,13 @@ type Config struct {
 	Rules []Rule `json:"-" yaml:"-"`
 	// Jitter lengthens each delay at random by up to this fraction of it, so that messages
 	// which failed together return apart. Zero means none, as does [NoJitter].
-	Jitter float64
+	Jitter float64 `json:",omitzero" yaml:",omitempty"`
 	// MaxAge gives up rather than retry or snooze a message later than this after its first
 	// failure or snooze. Zero means no limit, as does [NoMaxAge].
-	MaxAge time.Duration
+	MaxAge time.Duration `json:",omitzero" yaml:",omitempty"`
 	// Immediate is how many times a message is retried in place, with no delay, before its
 	// first wait. These come on top of Backoff. Zero means none, as does [NoImmediate].
-	Immediate int
+	Immediate int `json:",omitzero" yaml:",omitempty"`
 }
 
 // These turn off what a policy would otherwise inherit.
@@ -111,22 +110,34 @@ func (c Config) validate() error {
 	return nil
 }
 
-// UnmarshalJSON reads every field but Rules, with Backoff and MaxAge as text.
-func (c *Config) UnmarshalJSON(data []byte) error {
-	return c.UnmarshalYAML(func(into any) error { return json.Unmarshal(data, into) })
-}
+// UnmarshalJSON reads the fields as text, over those that are set. A zero, "off", "none" or
+// "never" turns a field off, or in place of the fields all retries. Rules can only be turned off.
+func (c *Config) UnmarshalJSON(data []byte) error { return setting.FromJSON(data, c.UnmarshalYAML) }
 
 // UnmarshalYAML is [Config.UnmarshalJSON] for the YAML libraries.
 func (c *Config) UnmarshalYAML(decode func(any) error) error {
+	if setting.SaysOff(decode) {
+		*c = Config{Backoff: Never, Rules: NoRules, Immediate: NoImmediate}.Or(*c)
+		return nil
+	}
 	var text struct {
 		Backoff   Schedule
-		Jitter    float64
-		MaxAge    span.Text
-		Immediate int
+		Rules     setting.Off
+		Jitter    setting.Optional[float64]
+		MaxAge    setting.Optional[time.Duration]
+		Immediate setting.Optional[int]
 	}
 	if err := decode(&text); err != nil {
 		return err
 	}
-	*c = Config{Backoff: text.Backoff, Jitter: text.Jitter, MaxAge: time.Duration(text.MaxAge), Immediate: text.Immediate}.Or(*c)
+	*c = Config{
+		Backoff:   text.Backoff,
+		Jitter:    text.Jitter.Get(NoJitter),
+		MaxAge:    text.MaxAge.Get(NoMaxAge),
+		Immediate: text.Immediate.Get(NoImmediate),
+	}.Or(*c)
+	if text.Rules {
+		c.Rules = NoRules
+	}
 	return nil
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"time"
 
+	"github.com/millpond-go/millpond/internal/setting"
 	"github.com/millpond-go/millpond/internal/span"
 )
 
@@ -21,6 +22,8 @@ const (
 //	5m,10m,15m,20m
 //	exponential(initial=1s,multiplier=2,max=1h,retries=5)
 //	never
+//
+// "off", "none" and 0 also mean never.
 func Parse(text string) (Backoff, error) {
 	if len(text) > maxTextLength {
 		return nil, fmt.Errorf("backoff is %d bytes long; the limit is %d", len(text), maxTextLength)
@@ -36,10 +39,10 @@ func Parse(text string) (Backoff, error) {
 }
 
 func parse(text string) (Backoff, error) {
-	switch text {
-	case "":
+	switch {
+	case text == "":
 		return nil, errors.New(`is empty; write delays such as 5m,10m, or "never"`)
-	case "never", "none":
+	case setting.IsOff(text):
 		return Never, nil
 	}
 	if fields, ok := strings.CutPrefix(strings.Join(strings.Fields(text), ""), "exponential"); ok {
@@ -148,6 +151,26 @@ func (s *Schedule) UnmarshalText(text []byte) (err error) {
 		s.backoff, err = Parse(string(text))
 	}
 	return err
+}
+
+// UnmarshalJSON reads the text form, or a list of delays.
+func (s *Schedule) UnmarshalJSON(data []byte) error { return setting.FromJSON(data, s.UnmarshalYAML) }
+
+// UnmarshalYAML is [Schedule.UnmarshalJSON] for the YAML libraries.
+func (s *Schedule) UnmarshalYAML(decode func(any) error) error {
+	var text setting.Scalar
+	if decode(&text) == nil {
+		return s.UnmarshalText([]byte(text))
+	}
+	var list []setting.Scalar
+	if decode(&list) != nil {
+		return errors.New("a backoff is delays such as [1s, 5m], never, or " + exponentialForm)
+	}
+	delays := make([]string, len(list))
+	for i, delay := range list {
+		delays[i] = string(delay)
+	}
+	return s.UnmarshalText([]byte(cmp.Or(strings.Join(delays, ","), "never")))
 }
 
 func isUnset(b Backoff) bool { return b == nil || b.String() == "" }
