@@ -34,9 +34,20 @@ import (
 // newLogin returns the URL of a new user who may declare what matches configure.
 func newLogin(t *testing.T, brokerURL, user, configure string) string {
 	t.Helper()
+	return loginWith(t, brokerURL, user, permissions{Configure: configure, Write: ".*", Read: ".*"})
+}
+
+type permissions struct {
+	Configure string `json:"configure"`
+	Write     string `json:"write"`
+	Read      string `json:"read"`
+}
+
+func loginWith(t *testing.T, brokerURL, user string, allowed permissions) string {
+	t.Helper()
 	testenv.Management(t, "PUT", "/users/"+user, map[string]any{"password": "s3cret", "tags": ""}, nil)
 	t.Cleanup(func() { testenv.Management(t, "DELETE", "/users/"+user, nil, nil) })
-	testenv.Management(t, "PUT", "/permissions/"+testenv.VHost(brokerURL)+"/"+user, map[string]any{"configure": configure, "read": ".*", "write": ".*"}, nil)
+	testenv.Management(t, "PUT", "/permissions/"+testenv.VHost(brokerURL)+"/"+user, allowed, nil)
 	parsed, err := url.Parse(brokerURL)
 	require.NoError(t, err)
 	parsed.User = url.UserPassword(user, "s3cret")
@@ -200,6 +211,27 @@ func TestBrokerFaults(t *testing.T) {
 		require.NoError(t, r.Close())
 		assert.Empty(t, r.Outcomes(delivery.Retried))
 		r.AwaitDepth(r.Queue, 1)
+	})
+
+	t.Run("under a memory alarm, a consumer starts and a login that cannot copy is refused", func(t *testing.T) {
+		queue := testenv.Name(t)
+		ch := testenv.Channel(t, broker.URL())
+		_, err := ch.QueueDeclare(queue, true, false, false, false, nil)
+		require.NoError(t, err)
+		require.NoError(t, ch.Publish("", queue, false, false, amqp091.Publishing{Body: []byte("job")}))
+		r := rig.New(t, millpond.Config{AMQP: amqp.NewDurableQueueConfig(broker.URL())})
+		r.Queue = queue
+		r.AwaitDepth(queue, 1)
+		broker.Ctl("eval", `rabbit_auth_backend_internal:add_user(<<"reader">>, <<"s3cret">>, <<"test">>),
+			rabbit_auth_backend_internal:set_permissions(<<"reader">>, <<"/">>, <<".*">>, <<"^$">>, <<".*">>, <<"test">>).`)
+		broker.Ctl("set_vm_memory_high_watermark", "absolute", "1MB")
+		defer broker.Ctl("set_vm_memory_high_watermark", "0.6")
+		require.Eventually(t, func() bool { return strings.Contains(broker.Ctl("list_connections", "state"), "blocking") }, rig.Patience, rig.Tick)
+
+		r.Handle(1, func(*message.Message) error { return nil })
+		r.Await(delivery.Handled, 1)
+		reader := rig.New(t, millpond.Config{AMQP: amqp.NewDurableQueueConfig(strings.Replace(broker.URL(), "guest:guest", "reader:s3cret", 1))})
+		assert.ErrorIs(t, subscribeStock(t, reader), rabbitmq.ErrPermission)
 	})
 
 	t.Run("a restart under a memory alarm is no evidence against suspects", func(t *testing.T) {

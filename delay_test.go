@@ -2,6 +2,7 @@ package millpond_test
 
 import (
 	"context"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -126,4 +127,95 @@ func TestABadDelayOrDestinationIsAnError(t *testing.T) {
 	assert.ErrorContains(t, r.Publisher().Publish("", delayed("x", time.Second)), "blank")
 	assert.ErrorContains(t, r.Publisher().Publish(" ", delayed("x", time.Second)), "blank")
 	assert.ErrorContains(t, r.Publisher().Publish(strings.Repeat("q", 256), delayed("x", time.Second)), "limit is 255")
+}
+
+// bindQueue declares a queue and an exchange, and binds them.
+func bindQueue(t *testing.T, url, queue, exchange, kind, key string) {
+	ch := testenv.Channel(t, url)
+	require.NoError(t, ch.ExchangeDeclare(exchange, kind, true, false, false, false, nil))
+	_, err := ch.QueueDeclare(queue, true, false, false, false, nil)
+	require.NoError(t, err)
+	require.NoError(t, ch.QueueBind(queue, key, exchange, false, nil))
+}
+
+func manyDelayed(n int, payload string, d time.Duration) []*message.Message {
+	messages := make([]*message.Message, n)
+	for i := range messages {
+		messages[i] = delayed(payload, d)
+	}
+	return messages
+}
+
+// keyInTheSameLane returns another routing key that shares key's exit queue.
+func keyInTheSameLane(key string) string {
+	exit := func(key string) string {
+		return topology.Scheme{}.Exit(topology.Destination{Exchange: "x", RoutingKey: key}).Name
+	}
+	for i := 0; ; i++ {
+		if other := "unheard." + strconv.Itoa(i); exit(other) == exit(key) {
+			return other
+		}
+	}
+}
+
+func lenientPublisher(t *testing.T, r *rig.Rig) message.Publisher {
+	publisher, err := r.NewPublisher(millpond.PublisherConfig{AllowUnroutable: true})
+	require.NoError(t, err)
+	return publisher
+}
+
+func TestDelayedEventsThatMayBeUnroutableHoldUpNoOther(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{AMQP: amqp.NewDurableTopicConfig(testenv.AMQPURL(t), "events", "listener")})
+	r.Router.AddConsumerHandler("listener", "heard", r.Subscriber(millpond.SubscriberConfig{}), func(msg *message.Message) error {
+		received, _ := rabbitmq.Received(msg.Context())
+		assert.Equal(t, []string{"events", "heard"}, []string{received.Exchange, received.RoutingKey})
+		assert.Empty(t, msg.Metadata)
+		return nil
+	})
+	r.Run()
+	publisher := lenientPublisher(t, r)
+	require.NoError(t, publisher.Publish(keyInTheSameLane("heard"), manyDelayed(3000, "unheard", 50*ms)...))
+	require.NoError(t, publisher.Publish("heard", manyDelayed(200, "heard", 50*ms)...))
+
+	assert.Len(t, r.Await(delivery.Handled, 200), 200)
+	r.AwaitDepth("millpond.delay.discard", 0)
+	r.AwaitDepth("millpond.dlq", 0)
+}
+
+func TestADelayedMessageThatMayBeUnroutableIsNotHeldForAMissingQueue(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{})
+	publisher := lenientPublisher(t, r)
+	require.NoError(t, publisher.Publish(r.Queue, manyDelayed(100, "unheard", 50*ms)...))
+	r.AwaitDepth("millpond.delay.50ms", 0)
+
+	declare(t, r, r.Queue, nil)
+	require.NoError(t, publisher.Publish(r.Queue, delayed("heard", 110*ms)))
+	for arrived := ""; arrived != "heard"; { // behind 32 held messages it would take three minutes
+		d := testenv.Take(t, r.URL, r.Queue)
+		assert.NotContains(t, d.Headers, "BCC")
+		arrived = string(d.Body)
+	}
+}
+
+func TestADelayedEventThatMayBeUnroutableIsStillHeldForAFullQueue(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{AMQP: amqp.NewDurablePubSubConfig(testenv.AMQPURL(t), nil)})
+	declare(t, r, r.Queue, amqp091.Table{"x-max-length": 0, "x-overflow": "reject-publish"})
+	require.NoError(t, testenv.Channel(t, r.URL).QueueBind(r.Queue, "", "amq.fanout", false, nil))
+	require.NoError(t, lenientPublisher(t, r).Publish("amq.fanout", manyDelayed(3, "precious", 10*ms)...))
+
+	awaitHeld(t, r, topology.Scheme{}.Exit(topology.Destination{Exchange: "amq.fanout", AllowUnroutable: true}).Name, 3)
+}
+
+func TestADelayedEventThatMayBeUnroutableFindsAnExchangeThatWasDeclaredAnew(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{AMQP: amqp.NewDurablePubSubConfig(testenv.AMQPURL(t), nil)})
+	require.NoError(t, lenientPublisher(t, r).Publish("events", delayed("later", 8*time.Second)))
+	require.NoError(t, r.Close())
+	require.NoError(t, testenv.Channel(t, r.URL).ExchangeDelete("events", false, false))
+	bindQueue(t, r.URL, r.Queue, "events", amqp091.ExchangeFanout, "")
+
+	assert.Equal(t, "later", string(testenv.Take(t, r.URL, r.Queue).Body))
 }

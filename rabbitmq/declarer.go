@@ -4,7 +4,9 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -23,97 +25,55 @@ const (
 	declareTimeout = 30 * time.Second
 )
 
-// declarer declares each queue once for all who need it, and knows when it is safe.
+// declarer declares each queue and exchange once for all who need it, and knows when a queue is durable.
 type declarer struct {
-	life    context.Context
-	link    *link.Link
-	scheme  topology.Scheme
-	spine   topology.Plan
-	turns   *semaphore.Weighted
-	warming sync.Map
+	clientCtx context.Context
+	link      *link.Link
+	spine     topology.Plan
+	turns     *semaphore.Weighted
 
-	mu    sync.Mutex
-	known map[string]*declaration
+	knownQueues, knownExchanges declarationCache
+	// canCopy is set once the login is known to have write access to the default exchange.
+	canCopy atomic.Bool
 }
 
-// declaration is a queue on its way to existing, and then to being safe.
-type declaration struct {
-	begun          time.Time
-	exists, isSafe result
-}
-
-type result struct {
-	done chan struct{}
-	err  error
-}
-
-func (r *result) set(err error) {
-	r.err = err
-	close(r.done)
-}
-
-func (r *result) wait(ctx context.Context) error {
-	select {
-	case <-r.done:
-		return r.err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}
-
-func (r *result) failed() bool {
-	select {
-	case <-r.done:
-		return r.err != nil
-	default:
-		return false
-	}
-}
-
-type declarations []*declaration
-
-// safe waits until each queue can be trusted with the only copy of a message.
-func (ds declarations) safe(ctx context.Context) error {
-	for _, d := range ds {
-		if err := d.isSafe.wait(ctx); err != nil {
-			return fmt.Errorf("a new queue may not have lasted: %w", err)
-		}
-	}
-	return nil
-}
-
-func newDeclarer(life context.Context, l *link.Link, scheme topology.Scheme) *declarer {
-	return &declarer{
-		life: life, link: l, scheme: scheme, spine: scheme.Spine(),
-		turns: semaphore.NewWeighted(maxDeclarers), known: map[string]*declaration{},
-	}
+func newDeclarer(clientCtx context.Context, l *link.Link, scheme topology.Scheme) *declarer {
+	return &declarer{clientCtx: clientCtx, link: l, spine: scheme.Spine(), turns: semaphore.NewWeighted(maxDeclarers)}
 }
 
 // queues returns once each queue has been declared at some time after since.
 func (dc *declarer) queues(ctx context.Context, since time.Time, queues ...topology.Queue) (declarations, error) {
 	started := make(declarations, len(queues))
-	for i := range queues {
-		started[i] = dc.start(queues[i].Name, since, topology.Plan{Queues: queues[i : i+1]})
+	for i, queue := range queues {
+		started[i] = dc.knownQueues.start(queue.Name, since, func(d, last *declaration) { dc.declareQueue(d, last, queue) })
 	}
-	var errs []error
-	for _, d := range started {
-		errs = append(errs, d.exists.wait(ctx))
-	}
-	return started, errors.Join(errs...)
+	return started, dc.await(ctx, started...)
+}
+
+// exchange returns once declare has run for name at some time after since.
+func (dc *declarer) exchange(ctx context.Context, known *declarationCache, name string, since time.Time, declare func(*amqp091.Connection) error) error {
+	return dc.await(ctx, known.start(name, since, func(d, _ *declaration) {
+		_, err := dc.inTurn(declare)
+		d.finish(err)
+	}))
 }
 
 // route is [declarer.queues] for a way down the ladder.
-func (dc *declarer) route(ctx context.Context, since time.Time, route topology.Route, priority uint8) (declarations, error) {
+func (dc *declarer) route(ctx context.Context, since time.Time, route topology.Route) (declarations, error) {
 	since = recently(since)
-	spine := dc.start("", since, dc.spine)
-	if err := spine.exists.wait(ctx); err != nil {
-		return nil, err
+	for _, exchanges := range [][]topology.Exchange{dc.spine.Exchanges, route.Exchanges} {
+		if len(exchanges) == 0 {
+			continue
+		}
+		name := exchanges[len(exchanges)-1].Name // the last stands for them all
+		declare := func(conn *amqp091.Connection) error {
+			return topology.Declare(conn, topology.Plan{Exchanges: exchanges})
+		}
+		if err := dc.exchange(ctx, &dc.knownExchanges, name, since, declare); err != nil {
+			return nil, err
+		}
 	}
-	declared, err := dc.queues(ctx, since, route.Queues...)
-	if err == nil {
-		dc.warm(route, priority)
-	}
-	return append(declared, spine), err
+	return dc.queues(ctx, since, slices.Concat(route.Queues, dc.spine.Queues)...)
 }
 
 // recently is since, or the time of the last recheck due if that is later.
@@ -124,80 +84,79 @@ func recently(since time.Time) time.Time {
 	return since
 }
 
-// warm declares the other digits of a route's positions, so that the next delay need not
-// wait for its rungs to age.
-func (dc *declarer) warm(route topology.Route, priority uint8) {
-	for i, rung := range route.Rungs {
-		if _, done := dc.warming.LoadOrStore(route.Queues[i].Name, true); done {
-			continue
-		}
-		siblings := dc.scheme.Siblings(rung, priority)
-		for _, sibling := range siblings {
-			dc.warming.Store(sibling.Name, true)
-		}
-		go func() {
-			for _, sibling := range siblings {
-				_, _ = dc.queues(dc.life, time.Time{}, sibling) // its first user reports a fault
+func (dc *declarer) await(ctx context.Context, started ...*declaration) error {
+	var errs []error
+	for _, d := range started {
+		if !d.exists.isDone() {
+			if _, err := dc.link.Conn(ctx); err != nil { // which says why there is none
+				return err
 			}
-		}()
+		}
+		errs = append(errs, d.exists.wait(ctx))
 	}
+	return errors.Join(errs...)
 }
 
-func (dc *declarer) start(key string, since time.Time, plan topology.Plan) *declaration {
-	dc.mu.Lock()
-	defer dc.mu.Unlock()
-	last := dc.known[key]
-	if last != nil {
-		if last.isSafe.failed() {
-			last = nil
-		} else if !last.begun.Before(since) {
-			return last
+func (dc *declarer) declareQueue(d, last *declaration, queue topology.Queue) {
+	plan := topology.Plan{Queues: []topology.Queue{queue}}
+	var unchanged bool
+	var young []string
+	conn, err := dc.inTurn(func(conn *amqp091.Connection) error {
+		// Without a mark, all that shows a queue to be the one we saw is that it is still there.
+		unchanged = last != nil && !last.marked.Load() && topology.Exists(conn, plan) == nil
+		err := topology.Declare(conn, plan)
+		if err == nil && !unchanged && queue.Arguments["x-queue-type"] == "quorum" {
+			young = quorum.Unmarked(conn, queue.Name)
 		}
-	}
-	d := &declaration{begun: time.Now(), exists: result{done: make(chan struct{})}, isSafe: result{done: make(chan struct{})}}
-	dc.known[key] = d
-	go dc.declare(d, last, plan)
-	return d
-}
-
-func (dc *declarer) declare(d, last *declaration, plan topology.Plan) {
-	ctx, cancel := context.WithTimeout(dc.life, declareTimeout)
-	defer cancel()
-	// Even a queue that we find may be another instance's, made a moment ago.
-	var seenBefore bool
-	conn, err := link.Await(ctx, func() (*amqp091.Connection, error) {
-		if err := dc.turns.Acquire(ctx, 1); err != nil {
-			return nil, err
-		}
-		// A queue that never answers gives up its turn, or a few tries would use them all.
-		release := sync.OnceFunc(func() { dc.turns.Release(1) })
-		defer time.AfterFunc(longestTurn, release).Stop()
-		defer release()
-		conn, err := dc.link.Conn(ctx)
-		if err != nil {
-			return nil, err
-		}
-		seenBefore = last != nil && topology.Exists(conn, plan) == nil
-		return conn, topology.Declare(conn, plan)
+		return err
 	})
-	if errors.Is(err, context.DeadlineExceeded) && len(plan.Queues) > 0 {
-		err = fmt.Errorf("no answer to declaring queue %q; if the broker is up, see whether it has a leader: %w", plan.Queues[0].Name, err)
+	if errors.Is(err, context.DeadlineExceeded) {
+		err = fmt.Errorf("no answer to declaring queue %q; if the broker is up, see whether it has a leader: %w", queue.Name, err)
 	}
 	if err != nil {
-		d.isSafe.set(err) // first, so that whoever hears of it starts afresh
-		d.exists.set(err)
+		d.finish(err)
 		return
 	}
-	d.exists.set(nil)
-	if seenBefore {
-		d.isSafe.set(last.isSafe.wait(ctx))
-		return
+
+	ctx, cancel := context.WithTimeout(dc.clientCtx, declareTimeout)
+	defer cancel()
+	var marked bool
+	if unchanged {
+		if err = last.exists.wait(ctx); err != nil {
+			d.finish(err)
+			return
+		}
+		d.firstSeen = last.firstSeen
+		d.exists.set(nil)
+		err = last.durable.wait(ctx)
+		marked = last.marked.Load()
+	} else {
+		if len(young) > 0 {
+			d.firstSeen = time.Now()
+		}
+		d.exists.set(nil)
+		marked, err = quorum.Age(ctx, conn, young...)
 	}
-	if err = sleep(ctx, quorum.SafeAge); err == nil {
-		// An answer on the same connection shows that the broker outlived the wait.
-		err = link.Do(ctx, func() error { return topology.Exists(conn, plan) })
+	d.marked.Store(marked)
+	d.durable.set(err)
+}
+
+// inTurn runs declare beside only a few others, since a connection's channels are limited.
+func (dc *declarer) inTurn(declare func(*amqp091.Connection) error) (*amqp091.Connection, error) {
+	if err := dc.turns.Acquire(dc.clientCtx, 1); err != nil {
+		return nil, link.ErrClosed
 	}
-	d.isSafe.set(err)
+	release := sync.OnceFunc(func() { dc.turns.Release(1) })
+	defer release()
+	conn, err := dc.link.Conn(dc.clientCtx)
+	if err != nil {
+		return nil, err
+	}
+	// A queue that never answers gives up its turn, or a few tries would use them all.
+	defer time.AfterFunc(longestTurn, release).Stop()
+	ctx, cancel := context.WithTimeout(dc.clientCtx, declareTimeout)
+	defer cancel()
+	return conn, link.Do(ctx, func() error { return declare(conn) })
 }
 
 func sleep(ctx context.Context, d time.Duration) error {

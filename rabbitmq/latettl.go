@@ -18,18 +18,26 @@ func setsTTLLate(major, minor int) bool { return major < 4 || major == 4 && mino
 // guardTTL notes that the message's first queue has this TTL.
 func (c *Client) guardTTL(out *outgoing, ttl time.Duration) { out.firstTTL = ttl }
 
-// applyTTLGuard runs just before sending, since a reconnect can bring another version. The broker
-// removes the expiration on the way out of the first queue, so later queues are guarded by time instead.
-func (c *Client) applyTTLGuard(ctx context.Context, out *outgoing) error {
+// applyTTLGuard runs just before sending, since a reconnect can bring another version.
+func (c *Client) applyTTLGuard(ctx context.Context, out *outgoing, declared declarations) error {
 	if out.firstTTL == 0 {
 		return nil
 	}
 	if _, err := c.publish.Conn(ctx); err != nil {
 		return fmt.Errorf("%w: %w", ErrUnconfirmed, err)
 	}
-	if setsTTLLate(c.publish.Version()) {
-		out.Expiration = strconv.FormatInt(out.firstTTL.Milliseconds(), 10)
-		out.waitUntilDurable = out.waitUntilDurable || out.Exchange != "" && out.firstTTL < ttlSetWithin
+	if !setsTTLLate(c.publish.Version()) {
+		return nil
+	}
+	out.Expiration = strconv.FormatInt(out.firstTTL.Milliseconds(), 10)
+	// The broker removes the expiration on the way out of the first queue, so the
+	// message must not reach a later one of the ladder while that is brand new.
+	for _, later := range declared[min(1, len(declared)):] {
+		if wait := time.Until(later.firstSeen.Add(ttlSetWithin - out.firstTTL)); wait > 0 {
+			if err := sleep(ctx, wait); err != nil {
+				return err
+			}
+		}
 	}
 	return nil
 }

@@ -5,7 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
@@ -28,7 +27,7 @@ type PublisherConfig struct {
 	// ChannelPoolSize are not used.
 	AMQP amqp.Config
 	// AllowUnroutable lets the broker drop a message that no queue takes, as on a fanout
-	// with no subscribers yet.
+	// with no subscribers yet. For a delayed message, that is decided when it is due.
 	AllowUnroutable bool
 	// Timeout bounds one call of Publish, reconnecting included. Zero means 30s.
 	Timeout time.Duration
@@ -40,7 +39,7 @@ type Publisher struct {
 	client    *Client
 	config    PublisherConfig
 	marshaler Marshaler
-	exchanges sync.Map // name → when it was declared
+	exchanges declarationCache
 }
 
 // NewPublisher returns a publisher on the client's connection, whatever config.AMQP.Connection says.
@@ -86,8 +85,9 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 		return nil
 	}
 	to := topology.Destination{
-		Exchange:   p.config.AMQP.Exchange.GenerateName(topic),
-		RoutingKey: p.config.AMQP.Publish.GenerateRoutingKey(topic),
+		Exchange:        p.config.AMQP.Exchange.GenerateName(topic),
+		RoutingKey:      p.config.AMQP.Publish.GenerateRoutingKey(topic),
+		AllowUnroutable: p.config.AllowUnroutable,
 	}
 	if err := checkDestination(to); err != nil {
 		return fmt.Errorf("publish to topic %.60q: %w", topic, err)
@@ -150,7 +150,7 @@ func (p *Publisher) address(to topology.Destination, msg *message.Message) (outg
 		return outgoing{}, err
 	}
 
-	out := outgoing{Message: confirm.Message{Exchange: to.Exchange, RoutingKey: to.RoutingKey, AllowUnroutable: p.config.AllowUnroutable, Publishing: publishing}}
+	out := outgoing{Message: confirm.Message{Exchange: to.Exchange, RoutingKey: to.RoutingKey, AllowUnroutable: to.AllowUnroutable, Publishing: publishing}}
 	if wait > 0 {
 		if out, err = p.client.downLadder(wait, to, wire.Detach(publishing, to.Exchange, to.RoutingKey)); err != nil {
 			return outgoing{}, err
@@ -169,17 +169,18 @@ func (p *Publisher) address(to topology.Destination, msg *message.Message) (outg
 }
 
 func (p *Publisher) declareExchange(ctx context.Context, since time.Time, name string) error {
-	if at, ok := p.exchanges.Load(name); ok && at.(time.Time).After(since) {
-		return nil
-	}
-	err := p.client.control.OnChannel(ctx, func(ch *amqp091.Channel) error {
-		return topologyBuilder(p.config.AMQP).ExchangeDeclare(ch, name, p.config.AMQP)
+	err := p.client.declarer.exchange(ctx, &p.exchanges, name, since, func(conn *amqp091.Connection) error {
+		err := link.OnChannel(conn, func(ch *amqp091.Channel) error {
+			return topologyBuilder(p.config.AMQP).ExchangeDeclare(ch, name, p.config.AMQP)
+		})
+		if link.HasCode(err, amqp091.AccessRefused) {
+			return nil // a login that may not declare can still publish, and a missing exchange shows then
+		}
+		return err
 	})
-	// A login that may not declare can still publish, and a missing exchange shows then.
-	if err != nil && !link.HasCode(err, amqp091.AccessRefused) {
+	if err != nil {
 		return fmt.Errorf("declare exchange %q: %w", name, err)
 	}
-	p.exchanges.Store(name, time.Now())
 	return nil
 }
 

@@ -161,3 +161,37 @@ func TestAMessagePastALimitIsRefusedBeforeAnyIsSent(t *testing.T) {
 	require.NoError(t, publisher.Publish(queue, message.NewMessage("at the limits", []byte("x"))))
 	assert.Equal(t, nested(32), testenv.Take(t, url, queue).Headers["deep"])
 }
+
+func TestThousandsOfFirstPublishesToExchangesAllSucceed(t *testing.T) {
+	t.Parallel()
+	url := testenv.AMQPURL(t)
+	config := amqp.NewDurablePubSubConfig("", nil)
+	publisher := newPublisher(t, url, rabbitmq.PublisherConfig{AMQP: config, AllowUnroutable: true})
+
+	var publishers sync.WaitGroup
+	start := make(chan struct{})
+	for i := range 3000 {
+		publishers.Go(func() {
+			<-start
+			assert.NoError(t, publisher.Publish(fmt.Sprint("events", i%3), message.NewMessage("1", nil)))
+		})
+	}
+	close(start)
+	publishers.Wait()
+}
+
+func TestADirectReplyCountsAsSentOnce(t *testing.T) {
+	t.Parallel()
+	url := testenv.AMQPURL(t)
+	queue, caller := newQueue(t, url, nil), testenv.Channel(t, url)
+	replies, err := caller.Consume("amq.rabbitmq.reply-to", "", true, false, false, false, nil)
+	require.NoError(t, err)
+	require.NoError(t, caller.Publish("", queue, false, false, amqp091.Publishing{ReplyTo: "amq.rabbitmq.reply-to"}))
+	replyTo := testenv.Take(t, url, queue).ReplyTo
+
+	publisher := newPublisher(t, url, rabbitmq.PublisherConfig{})
+	for _, answer := range []string{"first", "second"} {
+		require.NoError(t, publisher.Publish(replyTo, message.NewMessage(answer, []byte(answer))))
+		assert.Equal(t, answer, string((<-replies).Body))
+	}
+}

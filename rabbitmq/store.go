@@ -46,7 +46,7 @@ func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp
 	out := outgoing{
 		Message: confirm.Message{Exchange: route.Exchange, RoutingKey: to.RoutingKey, Publishing: p},
 		declare: func(ctx context.Context, since time.Time) (declarations, error) {
-			return c.declarer.route(ctx, since, route, p.Priority)
+			return c.declarer.route(ctx, since, route)
 		},
 	}
 	c.guardTTL(&out, route.Rungs[0])
@@ -92,10 +92,10 @@ func (c *Client) storeOnce(ctx context.Context, since time.Time, batch []outgoin
 	messages := make([]confirm.Message, 0, len(batch))
 	for i, out := range batch {
 		if errs[i] == nil {
-			errs[i] = c.applyTTLGuard(ctx, &out)
+			errs[i] = c.applyTTLGuard(ctx, &out, declared[i])
 		}
 		if errs[i] == nil && out.waitUntilDurable {
-			errs[i] = declared[i].safe(ctx)
+			errs[i] = declared[i].waitUntilDurable(ctx)
 		}
 		if errs[i] == nil {
 			messages = append(messages, out.Message)
@@ -108,7 +108,7 @@ func (c *Client) storeOnce(ctx context.Context, since time.Time, batch []outgoin
 			continue
 		}
 		if errs[i], answers = answers[0], answers[1:]; errs[i] == nil {
-			errs[i] = declared[i].safe(ctx)
+			errs[i] = declared[i].waitUntilDurable(ctx)
 		}
 	}
 	return errs, sent

@@ -68,8 +68,8 @@ func (q *workQueue) expect(delays []time.Duration) {
 
 // prepare declares the DLQ and every tier known to be needed.
 func (q *workQueue) prepare(ctx context.Context, since time.Time) error {
-	if q.ephemeral() {
-		return nil
+	if err := q.client.checkCanCopy(ctx); err != nil || q.ephemeral() {
+		return err
 	}
 	scheme := q.client.config.Scheme
 	queues := []topology.Queue{scheme.DLQ(q.name), scheme.Suspects(q.name)}

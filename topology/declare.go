@@ -1,12 +1,14 @@
 package topology
 
 import (
+	"context"
 	"errors"
 	"fmt"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/quorum"
 )
 
 // Declare creates what is missing of plan. It never deletes or changes anything: a queue
@@ -20,6 +22,22 @@ func Declare(conn *amqp091.Connection, plan Plan) error {
 		}
 		return nil
 	}
+	return err
+}
+
+// DeclareAndAge is [Declare] for queues that are made ahead of time. It waits until they would
+// survive a broker crash and records that in the broker, so that no process has to wait for them.
+func DeclareAndAge(conn *amqp091.Connection, plan Plan) error {
+	if err := Declare(conn, plan); err != nil {
+		return err
+	}
+	var names []string
+	for _, queue := range plan.Queues {
+		if queue.Arguments["x-queue-type"] == "quorum" {
+			names = append(names, queue.Name)
+		}
+	}
+	_, err := quorum.Age(context.Background(), conn, quorum.Unmarked(conn, names...)...)
 	return err
 }
 

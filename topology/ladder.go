@@ -2,7 +2,6 @@ package topology
 
 import (
 	"fmt"
-	"hash/crc32"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -17,12 +16,8 @@ const Resolution = 10 * time.Millisecond
 const MaxDelay = span.Max
 
 const (
-	hopHeader  = "millpond-delay-"
-	exitHeader = hopHeader + "exit"
-	skipDigit  = "0"
-	// An exchange's routing keys are spread over this many exit queues. A key that no
-	// queue is bound to then clogs few others, and keys with IDs in them add no more queues.
-	exitLanes = 64
+	hopHeader = "millpond-delay-"
+	skipDigit = "0"
 )
 
 // positions are the ladder's digit positions from the top down.
@@ -41,6 +36,8 @@ var positions = [...]struct {
 // RoutingKey is a queue's name.
 type Destination struct {
 	Exchange, RoutingKey string
+	// AllowUnroutable drops the message if no queue takes it when it is due. Otherwise it is held.
+	AllowUnroutable bool
 }
 
 // Route is one message's way down the ladder.
@@ -50,8 +47,9 @@ type Route struct {
 	Headers  amqp091.Table
 	// Rungs are the delays that it waits, in order: one for each digit but zero.
 	Rungs []time.Duration
-	// Queues are the rungs' queues and then the exit. They need [Scheme.Spine].
-	Queues []Queue
+	// Queues are the rungs' queues and then those of [Scheme.ExitPlan]. They need [Scheme.Spine] and Exchanges.
+	Queues    []Queue
+	Exchanges []Exchange
 }
 
 // Route works out how a message reaches its destination after delay.
@@ -59,8 +57,8 @@ func (s Scheme) Route(delay time.Duration, priority uint8, to Destination) (Rout
 	if delay <= 0 || delay > MaxDelay {
 		return Route{}, fmt.Errorf("a delay of %s is out of range; use %s to a year (%s)", delay, Resolution, span.Format(MaxDelay))
 	}
-	exit := s.Exit(to)
-	route := Route{Headers: amqp091.Table{exitHeader: exit.Name}}
+	exit := s.ExitPlan(to)
+	route := Route{Headers: s.exitHeaders(to), Exchanges: exit.Exchanges}
 	left := span.Ceil(delay, Resolution)
 	for i, position := range positions {
 		rung := left.Truncate(position.unit)
@@ -77,7 +75,7 @@ func (s Scheme) Route(delay time.Duration, priority uint8, to Destination) (Rout
 			route.Headers[positionHeader(i)] = skipDigit
 		}
 	}
-	route.Queues = append(route.Queues, exit)
+	route.Queues = append(route.Queues, exit.Queues...)
 	return route, nil
 }
 
@@ -103,7 +101,7 @@ func (s Scheme) Spine() Plan {
 	return plan
 }
 
-// Ladder is the spine with all 78 rungs of one priority. Each destination also needs its [Scheme.Exit].
+// Ladder is the spine with all 78 rungs of one priority. Each destination also needs its [Scheme.ExitPlan].
 func (s Scheme) Ladder(priority uint8) Plan {
 	plan := s.Spine()
 	for _, position := range positions {
@@ -125,18 +123,6 @@ func (s Scheme) Siblings(rung time.Duration, priority uint8) []Queue {
 		break
 	}
 	return queues
-}
-
-// Exit is the last queue before a destination. It holds what cannot be delivered, so
-// that the shared rungs keep flowing.
-func (s Scheme) Exit(to Destination) Queue {
-	exit := Queue{Name: fill(s.ladderName("to-queue.{queue}"), to.RoutingKey), Arguments: returnAfter(0, to.RoutingKey)}
-	if to.Exchange != "" {
-		lane := crc32.ChecksumIEEE([]byte(to.RoutingKey)) % exitLanes
-		exit = Queue{Name: fill(s.ladderName(fmt.Sprintf("to-exchange.{queue}.%d", lane)), to.Exchange), Arguments: forwardAfter(0, to.Exchange)}
-	}
-	exit.Bindings = matching(s.positionExchange(len(positions)), exitHeader, exit.Name)
-	return exit
 }
 
 // CatchAll keeps the messages that belong to no known queue, such as a delayed one whose exit

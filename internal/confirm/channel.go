@@ -111,7 +111,7 @@ func (c *channel) send(ctx context.Context, requests []*request) (err error) {
 
 	for i := 0; i < len(attempts) && err == nil; i++ {
 		a := &attempts[i]
-		a.confirm, err = c.PublishWithDeferredConfirm(a.Exchange, a.RoutingKey, !a.AllowUnroutable, false, a.Publishing)
+		a.confirm, err = c.PublishWithDeferredConfirm(a.Exchange, a.RoutingKey, a.mandatory(), false, a.Publishing)
 	}
 	waitErr := c.awaitConfirms(ctx, attempts)
 	c.collect(attempts, requests)
@@ -188,7 +188,7 @@ func (c *channel) markReturned(r amqp091.Return) {
 }
 
 func (m *Message) couldBe(r *amqp091.Return) bool {
-	if m.AllowUnroutable || m.RoutingKey != r.RoutingKey || m.Exchange != r.Exchange || !bytes.Equal(m.Body, r.Body) {
+	if !m.mandatory() || m.RoutingKey != r.RoutingKey || m.Exchange != r.Exchange || !bytes.Equal(m.Body, r.Body) {
 		return false
 	}
 	for key, value := range m.Headers {

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"golang.org/x/sync/semaphore"
@@ -38,6 +39,12 @@ type Message struct {
 	// AllowUnroutable counts a message that no queue takes as sent.
 	AllowUnroutable bool
 	amqp091.Publishing
+}
+
+// mandatory is false for a direct reply-to answer, which older brokers deliver and also return.
+func (m *Message) mandatory() bool {
+	isDirectReply := m.Exchange == "" && strings.HasPrefix(m.RoutingKey, "amq.rabbitmq.reply-to.")
+	return !m.AllowUnroutable && !isDirectReply
 }
 
 func (m *Message) weight() int64 { return min(1+int64(len(m.Body))/bytesPerUnit, maxChunk) }
