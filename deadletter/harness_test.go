@@ -104,6 +104,13 @@ func (y *yard) awaitDepth(queue string, n int) {
 	require.Equal(y.t, n, testenv.Depth(y.t, y.url, queue), "messages ready in %s", queue)
 }
 
+func (y *yard) awaitNoConsumers(queue string) {
+	require.Eventually(y.t, func() bool {
+		q, err := y.ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+		return err == nil && q.Consumers == 0 && q.Messages > 0
+	}, rig.Patience, rig.Tick)
+}
+
 func (y *yard) setPolicy(definition map[string]any) {
 	testenv.Management(y.t, http.MethodPut, "policies/"+testenv.VHost(y.url)+"/test", map[string]any{"pattern": y.dlq, "definition": definition}, nil)
 }

@@ -37,18 +37,18 @@ func TestOfTwoReadersThatFoundTheQueueFreeTheSecondIsTold(t *testing.T) {
 	t.Parallel()
 	url, queue := testenv.AMQPURL(t), testenv.Name(t)
 	classicQueue(t, url, queue, nil, nil)
-	var looks []look
+	var snapshots []snapshot
 	for range 2 {
 		l, end, err := openOn(t, url).Foreign(queue).begin(t.Context())
 		require.NoError(t, err)
 		defer end()
-		looks = append(looks, l)
+		snapshots = append(snapshots, l)
 	}
-	for _, l := range looks {
+	for _, l := range snapshots {
 		require.NoError(t, l.take(&batch{maxBytes: pageBytes}, 1))
 	}
-	assert.NoError(t, looks[0].verdict(2))
-	assert.ErrorIs(t, looks[1].verdict(2), ErrPartial)
+	assert.NoError(t, snapshots[0].verdict(2))
+	assert.ErrorIs(t, snapshots[1].verdict(2), ErrPartial)
 }
 
 func TestLargeBodiesAfterSmallOnesComeWholeInBoundedPages(t *testing.T) {

@@ -17,9 +17,12 @@ type Message struct {
 	ID string
 	// UUID is Watermill's ID of the message, or else its AMQP message ID. It may be empty.
 	UUID string
-	// Queue is the work queue that failed it, where a replay sends it. It is empty for a
-	// delayed publish, which goes to Exchange and RoutingKey, and for a stray.
+	// Queue is the work queue that failed it, or whose handler returned it. It is empty for a
+	// delayed publish, for a stray, and where the broker's headers leave it in doubt.
 	Queue string
+	// Output marks a message that a handler returned and no queue took. The handler succeeded.
+	// Topic, Exchange and RoutingKey are where it was going.
+	Output bool
 	// Reason, Handler and Topic say why and where it was given up.
 	Reason, Handler, Topic string
 	// Retries is how many retries it was given.
@@ -39,11 +42,11 @@ type Message struct {
 
 func decode(d amqp091.Delivery) Message {
 	d.Acknowledger = nil
-	l := letter.Read(d)
+	p := letter.Read(d)
 	return Message{
-		ID: l.ID, UUID: l.UUID, Queue: l.Queue, Reason: l.Reason, Handler: l.Handler, Topic: l.Topic,
-		Retries: l.Retries, History: l.History, FirstFailed: l.FirstFailed, LastFailed: l.LastFailed, Parked: l.Parked,
-		Exchange: l.Exchange, RoutingKey: l.RoutingKey, Publishing: l.Publishing, stored: d, delayed: l.Delayed,
+		ID: p.ID, UUID: p.UUID, Queue: p.Queue, Output: p.Output, Reason: p.Reason, Handler: p.Handler, Topic: p.Topic,
+		Retries: p.Retries, History: p.History, FirstFailed: p.FirstFailed, LastFailed: p.LastFailed, Parked: p.Parked,
+		Exchange: p.Exchange, RoutingKey: p.RoutingKey, Publishing: p.Publishing, stored: d, delayed: p.Delayed,
 	}
 }
 
@@ -59,7 +62,7 @@ func (m *Message) resting(budget wire.Budget) (amqp091.Publishing, error) {
 		p.Headers["x-death"] = deaths
 	}
 	err := wire.Check(p, budget)
-	if err != nil { // parked with no room to spare
+	if err != nil && !m.Output { // parked with no room to spare; an output is nothing without its route
 		delete(p.Headers, wire.HeaderExchange)
 		delete(p.Headers, wire.HeaderRoutingKey)
 		err = wire.Check(p, budget)

@@ -18,25 +18,25 @@ const (
 	turnPoll    = 20 * time.Millisecond
 )
 
-// look is the sole reading of a queue, as far as that can be had.
-type look struct {
+// snapshot is the sole reading of a queue, as far as that can be had.
+type snapshot struct {
 	*reader
 	total int
 	began time.Time // when total was counted
 }
 
 // begin waits for this process's turn at the queue, and then for other processes to leave.
-func (s *Source) begin(ctx context.Context) (l look, end func(), err error) {
+func (s *Source) begin(ctx context.Context) (snap snapshot, end func(), err error) {
 	name := s.dlq.Name
 	if err := topology.CheckName(name); err != nil {
-		return l, nil, fmt.Errorf("the queue's name is %w", err)
+		return snap, nil, fmt.Errorf("the queue's name is %w", err)
 	}
 	known, _ := s.client.turns.LoadOrStore(name, make(chan struct{}, 1))
 	turn := known.(chan struct{})
 	select {
 	case turn <- struct{}{}:
 	case <-ctx.Done():
-		return l, nil, ctx.Err()
+		return snap, nil, ctx.Err()
 	}
 	defer func() {
 		if err != nil {
@@ -45,12 +45,13 @@ func (s *Source) begin(ctx context.Context) (l look, end func(), err error) {
 	}()
 	conn, err := s.client.conn(ctx)
 	if err != nil {
-		return l, nil, err
+		return snap, nil, err
 	}
 	ch, err := conn.Channel()
 	if err != nil {
-		return l, nil, err
+		return snap, nil, err
 	}
+	defer func() { _ = ch.Close() }()
 	recounter := s.client.newRecounter()
 	defer recounter.close()
 	for deadline := time.Now().Add(turnTimeout); ; time.Sleep(turnPoll) {
@@ -59,29 +60,28 @@ func (s *Source) begin(ctx context.Context) (l look, end func(), err error) {
 			q, err = recounter.recount(ctx, q)
 		}
 		if err = errors.Join(err, ctx.Err()); err != nil {
-			_ = ch.Close()
-			return l, nil, err
+			return snap, nil, err
 		}
 		if q.Consumers == 0 || time.Now().After(deadline) {
-			l = look{reader: newReader(conn, ch, name), total: q.Messages, began: time.Now()}
-			l.shared = q.Consumers > 0
-			return l, func() { _ = ch.Close(); <-turn }, nil
+			snap = snapshot{reader: newReader(conn, name), total: q.Messages, began: time.Now()}
+			snap.shared = q.Consumers > 0
+			return snap, func() { <-turn }, nil
 		}
 	}
 }
 
 func (s *Source) depth(ctx context.Context) (int, error) {
-	l, end, err := s.begin(ctx)
+	snap, end, err := s.begin(ctx)
 	if err != nil {
 		return 0, err
 	}
 	defer end()
-	return l.total, l.verdict(l.total)
+	return snap.total, snap.verdict(snap.total)
 }
 
-func (l look) verdict(read int) error {
-	if l.shared || read < l.total {
-		return fmt.Errorf("%w: someone else is reading queue %q; try again when they have finished", ErrPartial, l.queue)
+func (snap snapshot) verdict(read int) error {
+	if snap.shared || read < snap.total {
+		return fmt.Errorf("%w: someone else is reading queue %q; try again when they have finished", ErrPartial, snap.queue)
 	}
 	return nil
 }

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"slices"
 	"strconv"
+	"strings"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -20,42 +21,55 @@ const (
 	heldPerChannel, moreHeldPerChannel = 500, 20
 )
 
+var errTakenBack = errors.New("the broker took back the messages that were being held, as it does after its consumer timeout or when the queue is deleted; run it again for the rest")
+
 // reader takes a queue's messages a batch at a time. What it does not ack stays with its channels.
 //
 // A quorum queue lets one consumer hold 2,000 messages, so each batch has a consumer of its own.
 type reader struct {
 	conn  *amqp091.Connection
 	queue string
-	ended chan *amqp091.Error
 
 	// The anchor stays to the very end, to show others that the queue is being read.
 	// The fence is there to be cancelled; see finish.
-	anchor, fence pin
+	anchor, fence holdingConsumer
 	shared        bool // another reader holds some of the messages
 
-	channels []*amqp091.Channel // the batches'; the last is in use
-	held     int                // by the last
+	channels []*holdingChannel // all that it has opened
+	current  *holdingChannel   // the last batch's
+	held     int               // by current
 	batches  int
+	unacked  []amqp091.Delivery // messages of a batch that were to be removed, and were not
 }
 
-func newReader(conn *amqp091.Connection, ch *amqp091.Channel, queue string) *reader {
-	return &reader{
-		conn: conn, queue: queue, ended: ch.NotifyClose(make(chan *amqp091.Error, 1)),
-		anchor: pin{tag: "millpond-reader", ch: ch}, fence: pin{tag: "millpond-fence"},
-	}
+func newReader(conn *amqp091.Connection, queue string) *reader {
+	return &reader{conn: conn, queue: queue, anchor: holdingConsumer{tag: "millpond-reader"}, fence: holdingConsumer{tag: "millpond-fence"}}
 }
+
+func (r *reader) holders() []*holdingConsumer { return []*holdingConsumer{&r.anchor, &r.fence} }
 
 // take fills b with size messages, or fewer if no more come. It takes no context, since
 // messages left on the way would have their delivery count raised unseen.
-func (r *reader) take(b *batch, size int) (err error) {
-	defer func() { err = r.explain(err) }()
-	if r.fence.ch != nil && r.fence.ch.IsClosed() || slices.ContainsFunc(r.channels, (*amqp091.Channel).IsClosed) {
-		// Its messages would be read twice.
-		return errors.New("the broker took back messages that were being held, as it does after its consumer timeout")
+func (r *reader) take(b *batch, size int) error {
+	// What the broker took back would be read twice.
+	if r.lostMessages() {
+		return r.explain(errTakenBack)
 	}
-	for _, p := range []*pin{&r.anchor, &r.fence} {
-		if p.wantsMessage() {
-			if err := r.move(p, b); err != nil || p.held == 0 || b.len() == size {
+	err := r.fill(b, size)
+	if err == nil && r.lostMessages() {
+		err = errTakenBack
+	}
+	return r.explain(err)
+}
+
+func (r *reader) lostMessages() bool {
+	return r.anchor.ended() || r.fence.ended() || slices.ContainsFunc(r.channels, (*holdingChannel).IsClosed)
+}
+
+func (r *reader) fill(b *batch, size int) error {
+	for _, c := range r.holders() {
+		if c.wantsMessage() {
+			if err := r.move(c, b); err != nil || c.held == 0 || b.len() == size {
 				return err
 			}
 		}
@@ -66,7 +80,7 @@ func (r *reader) take(b *batch, size int) (err error) {
 	}
 	r.batches++
 	tag := "millpond-batch-" + strconv.Itoa(r.batches)
-	deliveries, err := consume(ch, r.queue, tag, size-b.len())
+	deliveries, err := consume(ch.Channel, r.queue, tag, size-b.len())
 	if err != nil {
 		return err
 	}
@@ -82,38 +96,48 @@ func (r *reader) take(b *batch, size int) (err error) {
 	return nil
 }
 
-func (r *reader) batchChannel() (*amqp091.Channel, error) {
-	if len(r.channels) == 0 || r.held >= heldPerChannel+moreHeldPerChannel*len(r.channels) {
-		ch, err := r.conn.Channel()
+func (r *reader) batchChannel() (*holdingChannel, error) {
+	if r.current == nil || r.held >= heldPerChannel+moreHeldPerChannel*len(r.channels) {
+		ch, err := r.openChannel()
 		if err != nil {
 			return nil, err
 		}
-		r.channels, r.held = append(r.channels, ch), 0
+		r.current, r.held = ch, 0
 	}
-	return r.channels[len(r.channels)-1], nil
+	return r.current, nil
 }
 
-// move gives a pin its next message, if one comes, and adds that to b.
-func (r *reader) move(p *pin, b *batch) (err error) {
-	if p.ch == nil {
-		if p.ch, err = r.conn.Channel(); err != nil {
+func (r *reader) openChannel() (*holdingChannel, error) {
+	ch, err := r.conn.Channel()
+	if err != nil {
+		return nil, err
+	}
+	holding := &holdingChannel{Channel: ch, closes: ch.NotifyClose(make(chan *amqp091.Error, 1))}
+	r.channels = append(r.channels, holding)
+	return holding, ch.Tx()
+}
+
+// move gives a holding consumer its next message, if one comes, and adds that to b.
+func (r *reader) move(c *holdingConsumer, b *batch) (err error) {
+	if c.ch == nil {
+		if c.ch, err = r.openChannel(); err != nil {
 			return err
 		}
 	}
 	arriving := r.anchor.deliveries == nil
-	if err := p.advance(r.queue); err != nil {
+	if err := c.advance(r.queue); err != nil {
 		return err
 	}
 	if arriving { // two readers can both have found the queue free
-		q, err := inspect(p.ch, r.queue)
+		q, err := inspect(c.ch.Channel, r.queue)
 		if err != nil {
 			return err
 		}
 		r.shared = r.shared || q.Consumers > 1
 	}
 	n := b.len()
-	if err = r.receive(p.deliveries, b, n+1); b.len() > n {
-		p.held = b.messages[n].DeliveryTag
+	if err = r.receive(c.deliveries, b, n+1); b.len() > n {
+		c.held = b.messages[n].DeliveryTag
 	}
 	return err
 }
@@ -130,7 +154,7 @@ func (r *reader) receive(deliveries <-chan amqp091.Delivery, b *batch, size int)
 			b.add(d)
 			idle, limit = 0, idleChecks
 		case <-quiet.C:
-			q, err := inspect(r.anchor.ch, r.queue)
+			q, err := inspect(r.anchor.ch.Channel, r.queue)
 			if err != nil {
 				return err
 			}
@@ -144,62 +168,91 @@ func (r *reader) receive(deliveries <-chan amqp091.Delivery, b *batch, size int)
 
 // ack removes the messages that are marked as gone. It must be given the last batch's, in order.
 func (r *reader) ack(page []amqp091.Delivery, gone []bool) error {
-	for _, p := range []*pin{&r.anchor, &r.fence} {
-		if len(page) > 0 && page[0].ConsumerTag == p.tag {
-			p.gone, page, gone = gone[0], page[1:], gone[1:]
+	for _, c := range r.holders() {
+		if len(page) > 0 && page[0].ConsumerTag == c.tag {
+			if gone[0] {
+				c.gone = new(page[0])
+			}
+			page, gone = page[1:], gone[1:]
 		}
 	}
-	if len(page) > 0 && r.held == 0 && !slices.Contains(gone, false) {
-		return r.explain(page[len(page)-1].Ack(true))
-	}
+	var removed []amqp091.Delivery
 	for i := range page {
-		if !gone[i] {
-			r.held++
-		} else if err := page[i].Ack(false); err != nil {
-			return r.explain(err)
+		if gone[i] {
+			removed = append(removed, page[i])
 		}
 	}
-	return nil
+	if r.held += len(page) - len(removed); len(removed) == 0 {
+		return nil
+	}
+	err := r.current.remove(removed, r.held == 0)
+	if err != nil {
+		r.unacked = removed
+	}
+	return r.explain(err)
 }
 
 // finish makes sure of the acks, and lets go of the rest while the anchor still keeps others away.
 func (r *reader) finish() (err error) {
 	// The broker may hold acks back while a quorum queue is busy, and forget them if the
 	// channel closes. A cancel waits until that queue has caught up.
-	if len(r.channels) > 0 {
-		_, err = inspect(r.channels[len(r.channels)-1], r.queue)
-	}
-	err = cmp.Or(err, r.fence.cancel())
+	err = r.fence.cancel()
 	if r.anchor.held == 0 { // it would be sent one of those let go
 		err = cmp.Or(err, r.anchor.cancel())
 	}
-	r.letGo()
-	if r.anchor.gone { // or else its message returns as its channel closes, in one step
+	for _, ch := range r.channels {
+		if ch != r.anchor.ch {
+			_ = ch.Close()
+		}
+	}
+	if r.anchor.gone != nil { // or else its message returns as its channel closes, in one step
 		err = cmp.Or(err, r.anchor.cancel())
+	}
+	if r.anchor.ch != nil {
+		_ = r.anchor.ch.Close()
 	}
 	return r.explain(err)
 }
 
-// letGo returns all that was not acked to the queue, but for the anchor's message.
-func (r *reader) letGo() {
-	if r.fence.ch != nil {
-		_ = r.fence.ch.Close()
+// leftovers are the IDs of the messages that were to be removed and that the consumer timeout
+// put back. After a lost connection it is unknown which acks arrived, so there are none.
+func (r *reader) leftovers() (ids []string) {
+	if !r.timedOut() || r.conn.IsClosed() {
+		return nil
 	}
+	for _, d := range r.unacked {
+		ids = append(ids, decode(d).ID)
+	}
+	for _, c := range r.holders() {
+		if c.gone != nil {
+			ids = append(ids, decode(*c.gone).ID)
+		}
+	}
+	return ids
+}
+
+func (r *reader) timedOut() bool {
+	why := r.whyClosed()
+	return why != nil && why.Code == amqp091.PreconditionFailed && strings.Contains(why.Reason, "timed out")
+}
+
+func (r *reader) whyClosed() *amqp091.Error {
 	for _, ch := range r.channels {
-		_ = ch.Close()
+		if why := ch.whyClosed(); why != nil {
+			return why
+		}
 	}
+	return nil
 }
 
 func (r *reader) explain(err error) error {
-	if err == nil {
+	switch why := r.whyClosed(); {
+	case err == nil:
 		return nil
-	}
-	select {
-	case why := <-r.ended:
-		if why != nil {
-			err = why
-		}
-	default:
+	case r.timedOut():
+		err = errTakenBack
+	case why != nil:
+		err = why
 	}
 	return fmt.Errorf("read queue %q: %w", r.queue, err)
 }

@@ -6,6 +6,8 @@ import (
 	"errors"
 	"fmt"
 	"math"
+	"slices"
+	"sync"
 	"time"
 
 	"golang.org/x/time/rate"
@@ -26,7 +28,7 @@ const (
 
 // ReplayOptions adjusts [Source.Replay].
 type ReplayOptions struct {
-	// To is a queue that gets every message, in place of the one that failed it.
+	// To is a queue that gets every message, in place of its [Message.Destination].
 	To string
 	// Rate is the most messages to send in a second. Zero means no limit.
 	Rate float64
@@ -37,9 +39,9 @@ type ReplayOptions struct {
 }
 
 // Replay sends each matching message back to the one queue that failed it, with a fresh
-// budget of retries. An original is removed once its copy is confirmed and routed, so a
-// crash may leave both but never neither. A message that has nowhere to go stays parked
-// while the others are sent, and the error says why.
+// budget of retries, and each output to where it was going. An original is removed once its
+// copy is confirmed and routed, so a crash may leave both but never neither. A message that
+// has nowhere to go stays parked while the others are sent, and the error says why.
 func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOptions) (Progress, error) {
 	if options.Rate < 0 || math.IsNaN(options.Rate) {
 		return Progress{}, fmt.Errorf("the rate is %v; use messages per second, or 0 for no limit", options.Rate)
@@ -55,12 +57,15 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 	if err != nil {
 		return Progress{}, err
 	}
-	if to := cmp.Or(options.To, s.owner); to != "" {
-		if err := s.client.exists(ctx, to); err != nil {
+	r := replay{broker: b, options: options, limiter: rate.NewLimiter(rate.Inf, maxPage), accepted: map[publishRoute]bool{}}
+	r.checkQueue = func() error { return nil }
+	if options.To != "" {
+		if err := s.client.exists(ctx, options.To); err != nil {
 			return Progress{}, fmt.Errorf("cannot replay: %w", err)
 		}
+	} else if s.owner != "" {
+		r.checkQueue = sync.OnceValue(func() error { return s.client.exists(ctx, s.owner) })
 	}
-	r := replay{broker: b, to: options.To, limiter: rate.NewLimiter(rate.Inf, maxPage)}
 	if options.Rate > 0 {
 		perSecond := int(min(math.Ceil(options.Rate), maxPage*burstsPerSecond))
 		r.limiter = rate.NewLimiter(rate.Limit(options.Rate), max(1, perSecond/burstsPerSecond))
@@ -76,38 +81,74 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 
 type replay struct {
 	*broker
-	to        string
-	limiter   *rate.Limiter
-	kept      int
-	firstKept error
+	options ReplayOptions
+	limiter *rate.Limiter
+	// checkQueue fails if the source's work queue is missing. Outputs have no need of it.
+	checkQueue func() error
+	accepted   map[publishRoute]bool
+	kept       int
+	firstKept  error
+}
+
+// publishRoute is what the broker may refuse a publish for by closing the channel: a missing or
+// forbidden exchange, a forbidden key, or another login's user_id.
+type publishRoute struct{ exchange, routingKey, userID string }
+
+func routeOf(m confirm.Message) publishRoute {
+	if m.Exchange == "" {
+		return publishRoute{userID: m.UserId}
+	}
+	return publishRoute{m.Exchange, m.RoutingKey, m.UserId}
 }
 
 func (r *replay) page(ctx context.Context, matches []Message) (done []int, err error) {
-	for from := 0; from < len(matches) && err == nil; from += r.limiter.Burst() {
-		var copies []confirm.Message
-		var places []int
-		for i := from; i < min(from+r.limiter.Burst(), len(matches)); i++ {
-			if next, err := r.copyOf(&matches[i]); err != nil {
-				r.keep(&matches[i], err)
-			} else {
-				copies, places = append(copies, next), append(places, i)
+	var copies []confirm.Message
+	var places []int
+	for i := range matches {
+		m := &matches[i]
+		if !m.Output {
+			if err := r.checkQueue(); err != nil {
+				return nil, fmt.Errorf("cannot replay: %w", err)
 			}
 		}
-		if err := r.limiter.WaitN(ctx, len(copies)); err != nil {
+		if next, err := r.copyOf(m); err != nil {
+			r.keep(m, err)
+		} else {
+			copies, places = append(copies, next), append(places, i)
+		}
+	}
+	for len(copies) > 0 && err == nil {
+		n := r.burst(copies)
+		if err := r.limiter.WaitN(ctx, n); err != nil {
 			return done, err
 		}
-		for i, failure := range r.send(ctx, copies) {
+		for i, failure := range r.send(ctx, copies[:n]) {
+			m, unroutable := &matches[places[i]], errors.Is(failure, delivery.ErrUnroutable)
+			if failure == nil || unroutable {
+				r.accepted[routeOf(copies[i])] = true
+			}
 			switch {
 			case failure == nil:
 				done = append(done, places[i])
-			case errors.Is(failure, delivery.ErrUnroutable):
-				r.keep(&matches[places[i]], failure)
+			case unroutable, errors.Is(failure, confirm.ErrRefused) && (r.sendsAsOutput(m) || copies[i].Exchange != ""):
+				r.keep(m, failure)
 			default: // the rest would fare no better
 				err = fmt.Errorf("replay to %q: %w", copies[i].RoutingKey, failure)
 			}
 		}
+		copies, places = copies[n:], places[n:]
 	}
 	return done, err
+}
+
+// burst is how many of the copies to send at once. One whose route the broker has yet to accept
+// goes alone, since a refusal would cut off its neighbours' confirms and have them sent twice.
+func (r *replay) burst(copies []confirm.Message) int {
+	copies = copies[:min(len(copies), r.limiter.Burst())]
+	if at := slices.IndexFunc(copies, func(m confirm.Message) bool { return !r.accepted[routeOf(m)] }); at >= 0 {
+		return max(at, 1)
+	}
+	return len(copies)
 }
 
 func (r *replay) keep(m *Message, why error) {
@@ -116,20 +157,20 @@ func (r *replay) keep(m *Message, why error) {
 	}
 }
 
+func (r *replay) sendsAsOutput(m *Message) bool { return m.Output && r.options.To == "" }
+
 func (r *replay) copyOf(m *Message) (confirm.Message, error) {
-	queue := cmp.Or(r.to, m.Queue)
-	out := confirm.Message{RoutingKey: queue}
-	switch {
-	case queue == "" && m.delayed:
-		out.Exchange, out.RoutingKey = m.Exchange, m.RoutingKey
-	case queue == "":
-		return out, errors.New("it names no queue; say which queue to replay it to")
+	to, err := r.options.destination(m)
+	if err != nil {
+		return confirm.Message{}, fmt.Errorf("%w; say which queue to replay it to (ReplayOptions.To, --to)", err)
 	}
-	if max(len(out.Exchange), len(out.RoutingKey)) > topology.MaxName {
-		return out, errors.New("its destination's name is too long; say which queue to replay it to")
-	}
+	out := confirm.Message{Exchange: to.Exchange, RoutingKey: to.RoutingKey}
 	budget := wire.ParkedBudget(r.frameSize)
-	out.Publishing = wire.Copy(m.original(), delivery.Record{Queue: queue, Replayed: time.Now()})
+	if r.sendsAsOutput(m) { // its consumers may know nothing of Millpond
+		out.Publishing = m.Publishing
+		return out, wire.Check(out.Publishing, budget)
+	}
+	out.Publishing = wire.Copy(m.original(), delivery.Record{Queue: cmp.Or(r.options.To, m.Queue), Replayed: time.Now()})
 	if wire.Check(out.Publishing, budget) == nil {
 		return out, nil
 	}
@@ -139,8 +180,16 @@ func (r *replay) copyOf(m *Message) (confirm.Message, error) {
 
 // send outlives ctx for a moment, to hear the fate of what is in flight.
 func (b *broker) send(ctx context.Context, messages []confirm.Message) []error {
-	sending, cancel := context.WithTimeout(context.WithoutCancel(ctx), sendTimeout)
+	ctx, cancel := withGrace(ctx)
 	defer cancel()
-	defer context.AfterFunc(ctx, func() { time.AfterFunc(sendGrace, cancel) })()
-	return b.sender.Send(sending, messages...)
+	ctx, cancel = context.WithTimeout(ctx, sendTimeout)
+	defer cancel()
+	return b.sender.Send(ctx, messages...)
+}
+
+// withGrace returns a context that ends sendGrace after ctx.
+func withGrace(ctx context.Context) (context.Context, context.CancelFunc) {
+	graceCtx, cancel := context.WithCancel(context.WithoutCancel(ctx))
+	stop := context.AfterFunc(ctx, func() { time.AfterFunc(sendGrace, cancel) })
+	return graceCtx, func() { stop(); cancel() }
 }

@@ -13,13 +13,13 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-// Batches start at one message and grow by this much, so that a short look touches few.
+// Batches start at one message and grow by this much, so that a short scan touches few.
 const batchGrowth = 8
 
 // queueScan is a [Scan] of a queue.
 type queueScan struct {
 	Scan
-	look
+	snapshot
 	source  *Source
 	renewAt int
 
@@ -27,22 +27,36 @@ type queueScan struct {
 	stopped       error // why no more are visited
 }
 
-func (s *Source) scanQueue(ctx context.Context, scan Scan) (err error) {
+func (s *Source) scanQueue(ctx context.Context, scan Scan) error {
+	leftovers, err := s.scanOnce(ctx, scan)
+	if len(leftovers) > 0 {
+		err = errors.Join(err, s.removeLeftovers(ctx, leftovers))
+	}
+	return err
+}
+
+// scanOnce also returns the reader's leftovers.
+func (s *Source) scanOnce(ctx context.Context, scan Scan) (leftovers []string, err error) {
 	renewAt, err := s.renewAt(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	l, end, err := s.begin(ctx)
+	snap, end, err := s.begin(ctx)
 	if err != nil {
-		return err
+		return nil, err
 	}
 	defer end()
 	defer func() {
-		if failure := l.finish(); failure != nil && (err == nil || errors.Is(err, errEnough)) {
+		if failure := snap.finish(); failure != nil && (err == nil || errors.Is(err, errEnough)) {
 			err = failure
 		}
+		leftovers = snap.leftovers()
 	}()
-	q := queueScan{Scan: scan, look: l, source: s, renewAt: renewAt}
+	q := queueScan{Scan: scan, snapshot: snap, source: s, renewAt: renewAt}
+	return nil, q.run(ctx)
+}
+
+func (q *queueScan) run(ctx context.Context) (err error) {
 	for size := 1; size > 0 && q.read < q.total; {
 		if err := ctx.Err(); err != nil {
 			return err

@@ -14,11 +14,15 @@ import (
 	"github.com/millpond-go/millpond/internal/testenv"
 )
 
+const maxMessageSize = 100_000
+
 // One private broker serves every case that needs its settings or its insides.
 func TestOnABrokerOfItsOwn(t *testing.T) {
 	t.Parallel()
-	broker := testenv.StartRabbitMQ(t)
+	broker := testenv.StartRabbitMQ(t, fmt.Sprint("max_message_size = ", maxMessageSize))
+	t.Run("a body past the limit is named before anything is imported", func(t *testing.T) { testBodyPastTheLimit(t, broker) })
 	t.Run("a stalled DLQ never reads as empty", func(t *testing.T) { testStalledDLQ(t, broker) })
+	t.Run("a replay that meets the consumer timeout sends nothing twice", func(t *testing.T) { testConsumerTimeout(t, broker) })
 }
 
 func testStalledDLQ(t *testing.T, broker *testenv.RabbitMQ) {

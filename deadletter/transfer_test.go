@@ -5,6 +5,7 @@ import (
 	"strings"
 	"testing"
 
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -43,4 +44,30 @@ func TestABadLineIsNamedBeforeAnythingIsSent(t *testing.T) {
 	_, err := y.source().Import(t.Context(), strings.NewReader(good+`{"version":1,"body":"","headers":{"`+strings.Repeat("k", 256)+`":""}}`), deadletter.ImportOptions{})
 	assert.ErrorContains(t, err, "line 1501: header")
 	assert.Zero(t, testenv.Depth(t, y.url, y.dlq))
+}
+
+func testBodyPastTheLimit(t *testing.T, broker *testenv.RabbitMQ) {
+	y := newYardOn(t, broker.URL())
+	file := func(size int) *strings.Reader {
+		good := strings.Repeat(`{"version":1,"body":"a"}`+"\n", 1500)
+		return strings.NewReader(good + `{"version":1,"body":"` + strings.Repeat("b", size) + "\"}\n" + good)
+	}
+	for _, dryRun := range []bool{true, false} {
+		_, err := y.source().Import(t.Context(), file(maxMessageSize+1), deadletter.ImportOptions{DryRun: dryRun})
+		assert.ErrorContains(t, err, "line 1501: its body of 100001 bytes")
+		assert.Zero(t, testenv.Depth(t, y.url, y.dlq))
+	}
+	_, err := y.source().Import(t.Context(), file(maxMessageSize), deadletter.ImportOptions{})
+	require.NoError(t, err)
+	y.awaitDepth(y.dlq, 3001)
+}
+
+func TestAnImportThatFillsItsQueueNamesTheFirstLineRefused(t *testing.T) {
+	y := newYard(t)
+	small := y.queue + ".small"
+	y.declare(small, amqp091.Table{"x-max-length": int32(2), "x-overflow": "reject-publish"})
+	file := strings.NewReader(strings.Repeat(`{"version":1,"body":"a"}`+"\n\n", 5))
+	progress, err := y.open(deadletter.Config{}).Foreign(small).Import(t.Context(), file, deadletter.ImportOptions{})
+	assert.ErrorContains(t, err, "line 5: ")
+	assert.Equal(t, 2, progress.Done)
 }

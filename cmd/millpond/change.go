@@ -11,6 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/display"
+	"github.com/millpond-go/millpond/topology"
 )
 
 // change is a command that takes messages out of the dead letters.
@@ -19,8 +21,12 @@ type change struct {
 	all, yes, dryRun bool
 	// question has a place for the count and one for the queue.
 	question, doing, did string
-	apply                func(ctx context.Context, dryRun bool, onProgress func(deadletter.Progress)) (deadletter.Progress, error)
+	// preview finds how many messages match, and how many of those it would leave alone.
+	preview func(ctx context.Context) (matched, left int, err error)
+	apply   func(ctx context.Context, onProgress func(deadletter.Progress)) (deadletter.Progress, error)
 }
+
+const maxDestinationsShown = 10
 
 func (a *app) replayCommand() *cobra.Command {
 	c := change{question: "Replay %s from %s?", doing: "replaying", did: "replayed"}
@@ -29,7 +35,8 @@ func (a *app) replayCommand() *cobra.Command {
 		Use:   "replay QUEUE [ID...]",
 		Short: "Send parked messages back to the queue that failed them",
 		Long: `Send parked messages back to the queue that failed them, with a fresh budget of retries.
-Each is removed only once the broker has confirmed its copy.`,
+A handler's output goes to where it was going. Each is removed only once the broker has
+confirmed its copy.`,
 		Example: `  millpond dlq replay orders 5d1f0c9b3a7e4c21
   millpond dlq replay orders --error timeout --since 2h --dry-run
   millpond dlq replay orders --all --rate 100 --yes
@@ -46,17 +53,61 @@ Each is removed only once the broker has confirmed its copy.`,
 	}
 	cmd.Flags().Float64Var(&options.Rate, "rate", 0, "send at most `N` messages a second (default no limit)")
 	cmd.Flags().StringVar(&options.To, "to", "", "send them to the queue with this `NAME` instead")
-	c.apply = func(ctx context.Context, dryRun bool, onProgress func(deadletter.Progress)) (deadletter.Progress, error) {
-		options.DryRun, options.OnProgress = dryRun, onProgress
+	c.preview = func(ctx context.Context) (int, int, error) { return a.previewReplay(ctx, &c.selection, options) }
+	c.apply = func(ctx context.Context, onProgress func(deadletter.Progress)) (deadletter.Progress, error) {
+		options.OnProgress = onProgress
 		return c.Replay(ctx, c.filter, options)
 	}
 	return a.onChange(cmd, &c)
 }
 
+// previewReplay also shows where the messages would go.
+func (a *app) previewReplay(ctx context.Context, s *selection, options deadletter.ReplayOptions) (matched, left int, err error) {
+	var end func()
+	options.OnProgress, end = a.progress("counting")
+	counts, err := s.Destinations(ctx, s.filter, options)
+	if end(); err != nil && !errors.Is(err, deadletter.ErrNotFound) {
+		return 0, 0, err
+	}
+	shown, elsewhere := 0, 0
+	for _, to := range counts {
+		switch matched += to.Count; {
+		case to.Destination == topology.Destination{}:
+			left = to.Count
+		case shown == maxDestinationsShown:
+			elsewhere += to.Count
+		default:
+			shown++
+			fmt.Fprintf(a.stderr, "%s to %s\n", messages(to.Count), safe(display.Destination(to.Destination)))
+		}
+	}
+	if elsewhere > 0 {
+		fmt.Fprintf(a.stderr, "%s to other destinations\n", messages(elsewhere))
+	}
+	if left > 0 {
+		advice := fmt.Sprintf("%s cannot be replayed without --to: the headers do not say for sure which queue failed them", messages(left))
+		if left == matched {
+			return 0, 0, errors.New(advice)
+		}
+		fmt.Fprintln(a.stderr, advice)
+	}
+	return matched, left, err
+}
+
 func (a *app) purgeCommand() *cobra.Command {
 	c := change{question: "Purge %s from %s for good?", doing: "purging", did: "purged"}
-	c.apply = func(ctx context.Context, dryRun bool, onProgress func(deadletter.Progress)) (deadletter.Progress, error) {
-		return c.Purge(ctx, c.filter, deadletter.PurgeOptions{DryRun: dryRun, OnProgress: onProgress})
+	c.preview = func(ctx context.Context) (matched, _ int, err error) {
+		if c.filter.SelectsAll() {
+			matched, err = c.Count(ctx, c.filter)
+			return matched, 0, err
+		}
+		update, end := a.progress("counting")
+		defer end()
+		progress, err := c.Purge(ctx, c.filter, deadletter.PurgeOptions{DryRun: true, OnProgress: update})
+		return progress.Matched, 0, err
+	}
+	c.apply = func(ctx context.Context, onProgress func(deadletter.Progress)) (deadletter.Progress, error) {
+		return c.Purge(ctx, c.filter, deadletter.PurgeOptions{OnProgress: onProgress})
 	}
 	return a.onChange(&cobra.Command{
 		Use:   "purge QUEUE [ID...]",
@@ -83,20 +134,20 @@ func (a *app) onChange(cmd *cobra.Command, c *change) *cobra.Command {
 			return a.carryOut(ctx, c)
 		}
 		asOf := time.Now()
-		n, err := a.count(ctx, c)
+		n, left, err := c.preview(ctx)
 		if err != nil && !errors.Is(err, deadletter.ErrNotFound) {
 			return err
 		}
 		missing := err // the IDs that were found are dealt with first
 		switch {
 		case c.dryRun:
-			_, err = fmt.Fprintf(a.stdout, "%s would be %s.\n", messages(n), c.did)
+			_, err = fmt.Fprintf(a.stdout, "%s would be %s.\n", messages(n-left), c.did)
 			return cmp.Or(err, missing)
 		case n == 0:
 			a.sayNone(&c.selection)
 			return missing
 		}
-		if err := a.confirm(ctx, fmt.Sprintf(c.question, messages(n), "the dead letters of "+safe(c.queue))); err != nil {
+		if err := a.confirm(ctx, fmt.Sprintf(c.question, messages(n-left), "the dead letters of "+safe(c.queue))); err != nil {
 			return err
 		}
 		c.filter = c.filter.Confirmed(n, asOf)
@@ -104,19 +155,9 @@ func (a *app) onChange(cmd *cobra.Command, c *change) *cobra.Command {
 	})
 }
 
-func (a *app) count(ctx context.Context, c *change) (int, error) {
-	if c.filter.SelectsAll() {
-		return c.Count(ctx, c.filter)
-	}
-	update, end := a.progress("counting")
-	defer end()
-	progress, err := c.apply(ctx, true, update)
-	return progress.Matched, err
-}
-
 func (a *app) carryOut(ctx context.Context, c *change) error {
 	update, end := a.progress(c.doing)
-	progress, err := c.apply(ctx, false, update)
+	progress, err := c.apply(ctx, update)
 	if end(); err == nil || progress.Read > 0 {
 		fmt.Fprintf(a.stdout, "%s %s.\n", messages(progress.Done), c.did)
 	}

@@ -83,7 +83,7 @@ func TestAnIncidentFromStatusToPurge(t *testing.T) {
 	sh.expect(exitUsage, "dlq", "purge", queue, "--yes")
 	sh.expect(exitUsage, "dlq", "purge", queue, "--all", "--yes", "--error", "")
 	assert.Contains(t, sh.expect(exitUsage, "dlq", "purge", queue, "--all"), "Purge 3 messages")
-	assert.Equal(t, "2 messages would be replayed.\n", sh.expect(0, "dlq", "replay", queue, "--error", "timeout", "--dry-run"))
+	assert.Equal(t, `2 messages to queue "`+queue+"\"\n2 messages would be replayed.\n", sh.expect(0, "dlq", "replay", queue, "--error", "timeout", "--dry-run"))
 	assert.Equal(t, "2 messages replayed.\n", sh.expect(0, "dlq", "replay", queue, "--error", "timeout", "--yes"))
 	assert.Contains(t, sh.expect(exitNotFound, "dlq", "purge", queue, "m1", "m2", "--yes"), "1 message purged.")
 	assert.Equal(t, "Nothing is parked.\n", sh.expect(0, "dlq", "list", queue))

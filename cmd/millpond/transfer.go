@@ -10,7 +10,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/link"
 )
 
 func (a *app) exportCommand() *cobra.Command {
@@ -70,7 +69,7 @@ replay them. The whole file is checked before anything is sent.`,
 	cmd.Flags().BoolVar(&options.DryRun, "dry-run", false, "only check the file and count")
 	cmd.Flags().BoolP("yes", "y", false, "accepted for scripts; an import removes nothing, so it never asks")
 	return a.onSource(cmd, &s, func(ctx context.Context, args []string) error {
-		file, err := a.input(ctx, args)
+		file, err := a.input(args)
 		if err != nil {
 			return err
 		}
@@ -90,7 +89,7 @@ replay them. The whole file is checked before anything is sent.`,
 }
 
 // input returns a file that can be read twice. What comes through a pipe is spooled.
-func (a *app) input(ctx context.Context, args []string) (io.ReadSeeker, error) {
+func (a *app) input(args []string) (io.ReadSeeker, error) {
 	in := a.stdin
 	if len(args) > 0 && args[0] != "-" {
 		file, err := os.Open(args[0])
@@ -105,11 +104,23 @@ func (a *app) input(ctx context.Context, args []string) (io.ReadSeeker, error) {
 	} else if isTerminal(in) {
 		return nil, usagef("name a FILE, or pipe one in")
 	}
-	spool, err := os.CreateTemp("", "millpond-import-")
+	file, err := os.CreateTemp("", "millpond-import-")
 	if err != nil {
 		return nil, err
 	}
-	a.closers = append(a.closers, func() { _, _ = spool.Close(), os.Remove(spool.Name()) })
-	_, err = link.Await(ctx, func() (int64, error) { return io.Copy(spool, in) })
-	return spool, err
+	a.closers = append(a.closers, func() { _, _ = file.Close(), os.Remove(file.Name()) })
+	return spool{file, io.TeeReader(in, file)}, nil
+}
+
+// spool saves a stream as it is read, so that a bad line is refused without waiting for the rest.
+type spool struct {
+	io.ReadSeeker           // what has been saved
+	rest          io.Reader // appends to that
+}
+
+func (s spool) Read(p []byte) (int, error) {
+	if n, err := s.ReadSeeker.Read(p); !errors.Is(err, io.EOF) {
+		return n, err
+	}
+	return s.rest.Read(p)
 }

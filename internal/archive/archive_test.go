@@ -1,7 +1,9 @@
 package archive_test
 
 import (
+	"context"
 	"encoding/json"
+	"io"
 	"math"
 	"strings"
 	"testing"
@@ -31,7 +33,7 @@ var sample = amqp091.Delivery{
 }
 
 func read(file string) (messages []amqp091.Delivery, err error) {
-	err = archive.Read(strings.NewReader(file), func(_ int, d amqp091.Delivery) error {
+	err = archive.Read(context.Background(), strings.NewReader(file), func(_ int, d amqp091.Delivery) error {
 		messages = append(messages, d)
 		return nil
 	})
@@ -54,6 +56,7 @@ func TestVersion1IsReadAsPeopleSaveIt(t *testing.T) {
 		version1 + "\n" + version1,
 		"\uFEFF" + version1 + "\r\n\r\n \t\r\n\uFEFF" + version1 + " \r\n",
 		utf16,
+		strings.Repeat(strings.NewReplacer(`"version":1`, `"version":1.0`, `"delivery_mode":2`, `"delivery_mode":"2"`).Replace(version1)+"\n", 2),
 		strings.Repeat(strings.Replace(version1, `"retries":0`, `"retries":0.0,"parked":"2006-01-02 15:04"`, 1)+"\n", 2),
 	} {
 		messages, err := read(file)
@@ -67,7 +70,8 @@ func TestABadLineIsNamed(t *testing.T) {
 		`{"version":1,"body":"cut`:                               "not one whole JSON object",
 		`[{"version":1,"body":""}]`:                              "not one whole JSON object",
 		`{"version":1,"body":""}{}`:                              "more follows",
-		`{"version":2,"body":"","new":1}`:                        "version 2 is newer",
+		`{"version":3,"body":"","new":1}`:                        "version 3 is newer",
+		`{"version":1.5,"body":""}`:                              "version, delivery_mode, priority and timestamp must be whole numbers",
 		`{"body":""}`:                                            `no "version"`,
 		`{"version":1}`:                                          `no "body"`,
 		`{"version":1,"body":{"id":1}}`:                          "a body, route or property must be a string",
@@ -79,6 +83,41 @@ func TestABadLineIsNamed(t *testing.T) {
 		_, err := read(version1 + "\n\n" + line)
 		assert.ErrorContains(t, err, "line 3: "+want)
 	}
+}
+
+// endless is one line that never ends.
+type endless struct{ read int }
+
+func (e *endless) Read(p []byte) (int, error) {
+	clear(p)
+	e.read += len(p)
+	return len(p), nil
+}
+
+func TestAnOverLongLineIsRefusedAtTheLimit(t *testing.T) {
+	var line endless
+	err := archive.Read(t.Context(), io.MultiReader(strings.NewReader("\n"), &line), nil)
+	assert.ErrorContains(t, err, "line 2: longer than 256 MiB")
+	assert.Less(t, line.read, 257<<20)
+}
+
+func TestALineLongerThanTheBufferComesWhole(t *testing.T) {
+	body := strings.Repeat("0123456789é", 100_000)
+	messages, err := read(strings.Repeat(`{"version":1,"body":"`+body+`"}`+"\n", 2))
+	require.NoError(t, err)
+	require.Len(t, messages, 2)
+	assert.True(t, string(messages[0].Body) == body && string(messages[1].Body) == body)
+}
+
+func TestReadingEndsWithItsContextInTheMiddleOfALine(t *testing.T) {
+	ctx, cancel := context.WithCancel(t.Context())
+	file, pipe := io.Pipe()
+	defer pipe.Close()
+	go func() {
+		_, _ = io.WriteString(pipe, `{"version":1,"body":"`)
+		cancel()
+	}()
+	assert.ErrorIs(t, archive.Read(ctx, file, nil), context.Canceled)
 }
 
 func FuzzRead(f *testing.F) {

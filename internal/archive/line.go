@@ -16,11 +16,17 @@ import (
 	"github.com/millpond-go/millpond/internal/wire"
 )
 
-const version = 1
+// A line is written in the oldest version that can hold it, so that a program that would
+// replay an output to the work queue refuses it.
+const (
+	firstVersion  = 1
+	outputVersion = 2
+	newestVersion = outputVersion
+)
 
 // Line is one message of an export file.
 type Line struct {
-	Version int `json:"version"`
+	Version whole `json:"version"`
 	Summary
 	Envelope
 	Body *Text `json:"body"`
@@ -36,6 +42,12 @@ type Summary struct {
 	Cause   string    `json:"cause"`
 	Retries int       `json:"retries"`
 	Parked  time.Time `json:"parked,omitzero"`
+	Output  *route    `json:"output,omitempty"`
+}
+
+type route struct {
+	Exchange   Text `json:"exchange"`
+	RoutingKey Text `json:"routing_key"`
 }
 
 // Envelope is all of a message but its body.
@@ -50,13 +62,13 @@ type Envelope struct {
 type properties struct {
 	ContentType     Text   `json:"content_type,omitempty"`
 	ContentEncoding Text   `json:"content_encoding,omitempty"`
-	DeliveryMode    uint8  `json:"delivery_mode,omitempty"`
-	Priority        uint8  `json:"priority,omitempty"`
+	DeliveryMode    octet  `json:"delivery_mode,omitempty"`
+	Priority        octet  `json:"priority,omitempty"`
 	CorrelationID   Text   `json:"correlation_id,omitempty"`
 	ReplyTo         Text   `json:"reply_to,omitempty"`
 	Expiration      Text   `json:"expiration,omitempty"`
 	MessageID       Text   `json:"message_id,omitempty"`
-	Timestamp       *int64 `json:"timestamp,omitempty"`
+	Timestamp       *whole `json:"timestamp,omitempty"`
 	Type            Text   `json:"type,omitempty"`
 	UserID          Text   `json:"user_id,omitempty"`
 	AppID           Text   `json:"app_id,omitempty"`
@@ -65,21 +77,26 @@ type properties struct {
 // NewLine returns d with no Summary.
 func NewLine(d amqp091.Delivery) (Line, error) {
 	envelope, err := NewEnvelope(d)
-	return Line{Version: version, Envelope: envelope, Body: new(Text(d.Body))}, err
+	return Line{Version: firstVersion, Envelope: envelope, Body: new(Text(d.Body))}, err
 }
 
-// NewEnvelope leaves out the delivery counts, which each look changes.
+// MarkOutput says that the message is a handler's output, and where it was going.
+func (l *Line) MarkOutput(exchange, routingKey string) {
+	l.Version, l.Output = outputVersion, &route{Text(exchange), Text(routingKey)}
+}
+
+// NewEnvelope leaves out the delivery counts, which each reading changes.
 func NewEnvelope(d amqp091.Delivery) (Envelope, error) {
 	headers, err := encodeTable(d.Headers)
 	delete(headers, "x-delivery-count")
 	delete(headers, "x-acquired-count")
 	e := Envelope{Exchange: Text(d.Exchange), RoutingKey: Text(d.RoutingKey), Headers: headers, Properties: properties{
-		ContentType: Text(d.ContentType), ContentEncoding: Text(d.ContentEncoding), DeliveryMode: d.DeliveryMode,
-		Priority: d.Priority, CorrelationID: Text(d.CorrelationId), ReplyTo: Text(d.ReplyTo), Expiration: Text(d.Expiration),
+		ContentType: Text(d.ContentType), ContentEncoding: Text(d.ContentEncoding), DeliveryMode: octet(d.DeliveryMode),
+		Priority: octet(d.Priority), CorrelationID: Text(d.CorrelationId), ReplyTo: Text(d.ReplyTo), Expiration: Text(d.Expiration),
 		MessageID: Text(d.MessageId), Type: Text(d.Type), UserID: Text(d.UserId), AppID: Text(d.AppId),
 	}}
 	if !d.Timestamp.IsZero() {
-		e.Properties.Timestamp = new(d.Timestamp.Unix())
+		e.Properties.Timestamp = new(whole(d.Timestamp.Unix()))
 	}
 	return e, err
 }
@@ -93,14 +110,14 @@ func (e Envelope) Delivery(body []byte) (amqp091.Delivery, error) {
 	p := e.Properties
 	d := amqp091.Delivery{
 		Exchange: string(e.Exchange), RoutingKey: string(e.RoutingKey), Headers: headers, Body: body,
-		ContentType: string(p.ContentType), ContentEncoding: string(p.ContentEncoding), DeliveryMode: p.DeliveryMode,
-		Priority: p.Priority, CorrelationId: string(p.CorrelationID), ReplyTo: string(p.ReplyTo), Expiration: string(p.Expiration),
+		ContentType: string(p.ContentType), ContentEncoding: string(p.ContentEncoding), DeliveryMode: uint8(p.DeliveryMode),
+		Priority: uint8(p.Priority), CorrelationId: string(p.CorrelationID), ReplyTo: string(p.ReplyTo), Expiration: string(p.Expiration),
 		MessageId: string(p.MessageID), Type: string(p.Type), UserId: string(p.UserID), AppId: string(p.AppID),
 	}
 	if p.Timestamp != nil {
-		d.Timestamp = time.Unix(*p.Timestamp, 0)
+		d.Timestamp = time.Unix(int64(*p.Timestamp), 0)
 	}
-	if p.DeliveryMode > amqp091.Persistent {
+	if d.DeliveryMode > amqp091.Persistent {
 		return d, errors.New("delivery_mode must be 1 (transient) or 2 (persistent)")
 	}
 	return d, nil

@@ -12,6 +12,7 @@ import (
 
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/wire"
+	"github.com/millpond-go/millpond/topology"
 )
 
 // Field is one property or header. Only a header has a Type.
@@ -19,7 +20,10 @@ type Field struct{ Name, Value, Type string }
 
 // Properties lists those that are set. stamp writes a time.
 func Properties(m deadletter.Message, stamp func(time.Time) string) (fields []Field) {
-	var priority, timestamp string
+	var output, priority, timestamp string
+	if m.Output {
+		output = "its handler succeeded; a replay sends it to " + DestinationOf(m)
+	}
 	if m.Priority > 0 {
 		priority = strconv.Itoa(int(m.Priority))
 	}
@@ -27,7 +31,7 @@ func Properties(m deadletter.Message, stamp func(time.Time) string) (fields []Fi
 		timestamp = stamp(m.Timestamp)
 	}
 	for _, p := range [][2]string{
-		{"ID", m.ID}, {"UUID", m.UUID}, {"Queue", m.Queue}, {"Handler", m.Handler}, {"Topic", m.Topic},
+		{"ID", m.ID}, {"UUID", m.UUID}, {"Output", output}, {"Queue", m.Queue}, {"Handler", m.Handler}, {"Topic", m.Topic},
 		{"Exchange", cmp.Or(m.Exchange, "(default)")}, {"Routing key", m.RoutingKey},
 		{"Content type", m.ContentType}, {"Content encoding", m.ContentEncoding}, {"Type", m.Type},
 		{"Message ID", m.MessageId}, {"Correlation ID", m.CorrelationId}, {"Reply to", m.ReplyTo},
@@ -38,6 +42,23 @@ func Properties(m deadletter.Message, stamp func(time.Time) string) (fields []Fi
 		}
 	}
 	return fields
+}
+
+// Destination names an exchange and key, or a queue.
+func Destination(to topology.Destination) string {
+	switch {
+	case to == topology.Destination{}:
+		return "no known destination"
+	case to.Exchange == "":
+		return `queue "` + to.RoutingKey + `"`
+	}
+	return `exchange "` + to.Exchange + `" with key "` + to.RoutingKey + `"`
+}
+
+// DestinationOf names where a replay sends m.
+func DestinationOf(m deadletter.Message) string {
+	to, _ := m.Destination()
+	return Destination(to)
 }
 
 var typeNames = strings.NewReplacer("[]uint8", "bytes", "[]interface {}", "array", "amqp091.Table", "table",

@@ -11,6 +11,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/display"
 )
 
 func (a *app) listCommand() *cobra.Command {
@@ -40,7 +41,7 @@ func (a *app) listCommand() *cobra.Command {
 				if !listed {
 					fmt.Fprintf(a.stdout, row, "ID", "PARKED", "RETRIES", "HANDLER", "REASON")
 				}
-				_, err = fmt.Fprintf(a.stdout, row, m.ID, when(m.Parked), strconv.Itoa(m.Retries), cell(m.Handler, 20), cell(m.Reason, width))
+				_, err = fmt.Fprintf(a.stdout, row, m.ID, when(m.Parked), strconv.Itoa(m.Retries), cell(m.Handler, 20), cell(listedReason(m), width))
 			}
 			if listed = true; err != nil {
 				return err
@@ -51,6 +52,13 @@ func (a *app) listCommand() *cobra.Command {
 		}
 		return nil
 	})
+}
+
+func listedReason(m deadletter.Message) string {
+	if m.Output {
+		return "output to " + safe(display.DestinationOf(m)) + ": " + m.Reason
+	}
+	return m.Reason
 }
 
 func (a *app) sayNone(s *selection) {

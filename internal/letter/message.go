@@ -1,0 +1,105 @@
+// Package letter reads a message as Millpond, the broker or Watermill's PoisonQueue parked it.
+package letter
+
+import (
+	"cmp"
+	"encoding/hex"
+	"hash/fnv"
+	"maps"
+	"strings"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/archive"
+	"github.com/millpond-go/millpond/internal/wire"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// Message is what a parked message says of itself. deadletter.Message describes the fields.
+type Message struct {
+	ID, UUID string
+	delivery.Record
+	Exchange, RoutingKey string
+	Publishing           amqp091.Publishing
+	// Delayed marks a delayed publish that lost its way.
+	Delayed bool
+	Output  bool
+}
+
+// Read never fails: what a message does not say is left unset.
+func Read(d amqp091.Delivery) Message {
+	header := wire.Lookup(d.Headers)
+	record := delivery.ReadRecord(header)
+	original := wire.Original(d, record.Queue)
+	m := Message{
+		UUID: cmp.Or(header(amqp.DefaultMessageUUIDHeaderKey), d.MessageId), Record: record,
+		Exchange: original.Exchange, RoutingKey: original.RoutingKey, Publishing: wire.Publishing(original),
+	}
+	var failed amqp091.Table
+	if record.Parked.IsZero() {
+		failed = m.readForeign(d.Headers)
+	}
+	m.Reason = cmp.Or(m.Reason, "no reason was recorded")
+	fields := []string{m.Reason, m.Handler, m.Parked.UTC().Format(time.RFC3339Nano)}
+	if m.Output = header(wire.HeaderOutput) == "true"; m.Output {
+		// Never the route by which it reached the DLQ.
+		m.Exchange, m.RoutingKey = header(wire.HeaderExchange), header(wire.HeaderRoutingKey)
+		fields = append(fields, m.Exchange, m.RoutingKey)
+	}
+	m.ID = shortKey(archive.Fingerprint(m.Publishing, fields...))
+	if failed != nil { // only now: tables hold IDs that were made of the latest entry's reason
+		m.Reason = deathReason(failed)
+	}
+	return m
+}
+
+func deathReason(death amqp091.Table) string {
+	return "dead-lettered by the broker: " + wire.Text(death["reason"])
+}
+
+// readForeign returns the message's [failure] in x-death, if that is what it went by.
+func (m *Message) readForeign(headers amqp091.Table) (failed amqp091.Table) {
+	header := wire.Lookup(headers)
+	_, routeKnown := headers[wire.HeaderRoutingKey]
+	m.Publishing.Headers = maps.Clone(m.Publishing.Headers)
+	maps.DeleteFunc(m.Publishing.Headers, func(key string, _ any) bool { return wire.IsBrokers(key) })
+
+	if _, stock := headers[middleware.ReasonForPoisonedKey]; stock {
+		m.Reason, m.Handler = header(middleware.ReasonForPoisonedKey), header(middleware.PoisonedHandlerKey)
+		m.Topic = header(middleware.PoisonedTopicKey)
+		m.Queue = m.Topic // all that it records; the queue presets name queues so
+		m.Exchange, m.RoutingKey = "", m.Topic
+		wire.DeletePoisonKeys(m.Publishing.Headers)
+		return nil
+	}
+
+	last, at := LastDeath(headers)
+	if last == nil {
+		return nil
+	}
+	death := wire.Lookup(last)
+	m.Parked = at
+	if routeKnown && death("reason") == "expired" && strings.Contains(death("queue"), ".delay.") {
+		m.Reason, m.Delayed = "a delayed message was due, but its exit queue was gone", m.Queue == ""
+		return nil
+	}
+	m.Reason = deathReason(last)
+	arrival := last
+	if failed = failure(headers); failed != nil {
+		m.Queue, arrival = wire.Text(failed["queue"]), failed
+	}
+	if keys, _ := arrival["routing-keys"].([]any); !routeKnown && len(keys) > 0 {
+		m.Exchange, m.RoutingKey = wire.Text(arrival["exchange"]), wire.Text(keys[0])
+	}
+	return failed
+}
+
+// shortKey is hexadecimal, so that it never looks like a flag.
+func shortKey(text string) string {
+	hash := fnv.New64a()
+	hash.Write([]byte(text))
+	return hex.EncodeToString(hash.Sum(nil))
+}
