@@ -156,7 +156,8 @@ func TestABadFileIsRefusedWithItsLineAndChangesNothing(t *testing.T) {
 		"handlers:\n  a: {}\n  a: {}":                      `line 3: mapping key "a" already defined at line 2`,
 		"default: &a {<<: *a}":                             `contains itself`,
 		"default: {}\n---\nhandlers: {}":                   `line 2: a second document`,
-		"default:\n\tskip: true":                           `line 2`,
+		"default:\n\tskip: true":                           `indented with plain spaces: yaml: line 2`,
+		"\n":                                               `the file is empty`,
 		strings.Repeat("#", 1<<20+1):                       `the limit is 1048576`,
 	} {
 		config := millpond.Config{Handlers: map[string]millpond.Policy{}}

@@ -24,6 +24,9 @@ func Load(data []byte, into any) error {
 	if len(data) > maxFileSize {
 		return fmt.Errorf("the file has %d bytes; the limit is %d", len(data), maxFileSize)
 	}
+	if len(bytes.TrimSpace(data)) == 0 {
+		return errors.New("the file is empty; to set nothing, write {}")
+	}
 	var content *yaml.Node
 	for documents := yaml.NewDecoder(bytes.NewReader(data)); ; {
 		var document yaml.Node
@@ -36,7 +39,7 @@ func Load(data []byte, into any) error {
 			}
 			return place{node: content, line: content.Line}.decode(into)
 		case err != nil:
-			return err
+			return fmt.Errorf("this is neither JSON nor YAML, which is indented with plain spaces: %w", err)
 		case isNull(document.Content[0]):
 		case content != nil:
 			return fmt.Errorf("line %d: a second document starts here; put everything in one", document.Line)
