@@ -20,7 +20,7 @@ lint: ## Build, vet and lint every module
 	@scripts/lint
 
 bench: ## Measure throughput and latency (ARGS=-help)
-	@$(WITH_SERVERS) go run ./bench $(ARGS)
+	@$(WITH_SERVERS) go run -C bench . $(ARGS)
 
 chaos: ## Kill workers and servers under load, and check that nothing is lost
 	@MILLPOND_CHAOS=full $(WITH_SERVERS) go test ./internal/chaos -run TestChaos -v -timeout 30m -count=1

@@ -32,7 +32,7 @@ func newParked(n int) (queue string, remove func()) {
 }
 
 func openDeadLetters() *deadletter.Client {
-	return must(deadletter.Open(deadletter.Config{URL: amqpURL, ManagementURL: managementURL}))
+	return must(deadletter.Open(deadletter.Config{URL: direct.amqp, ManagementURL: managementURL}))
 }
 
 func replays(name string, messages int, replay func(queue string)) contender {
@@ -52,7 +52,7 @@ func ourReplay(queue string) {
 }
 
 func replayLoop(queue string) {
-	conn := dial()
+	conn := direct.dial()
 	defer conn.Close()
 	ch := confirming(conn)
 	for {

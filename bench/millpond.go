@@ -18,34 +18,33 @@ import (
 )
 
 // store opens one kind of dedup.
-type store func() (config dedup.Config, closeStore func())
+type store func(at servers) (config dedup.Config, closeStore func())
 
-func inRedis() (dedup.Config, func()) {
-	rdb := newRedis(0)
+func inRedis(at servers) (dedup.Config, func()) {
+	rdb := at.newRedis(0)
 	return dedup.Config{Store: redisstore.New(rdb), Window: window}, func() { check(rdb.Close()) }
 }
 
-func inMemory() (dedup.Config, func()) {
+func inMemory(servers) (dedup.Config, func()) {
 	return dedup.Config{Store: dedup.NewMemoryStore(0), Window: window}, func() {}
 }
 
-func inPostgres() (dedup.Config, func()) {
-	pool := newPostgres(postgresPool)
-	s := must(pgstore.New(pool, pgstore.Config{Table: "bench_dedup"}))
-	check(s.CreateTable(background))
-	return dedup.Config{Store: s, Window: window}, func() {
-		must(pool.Exec(background, "DROP TABLE bench_dedup"))
-		pool.Close()
-	}
+func inPostgres(at servers) (dedup.Config, func()) {
+	pool := at.newPostgres(postgresPool)
+	return dedup.Config{Store: must(pgstore.New(pool, storeTable)), Window: window}, createTables(pool)
 }
 
-func inInbox() (dedup.Config, func()) {
-	pool := newPostgres(postgresPool)
-	inbox := must(pgstore.NewInbox(pool, pgstore.Config{Table: "bench_inbox"}))
-	check(inbox.CreateTable(background))
-	return dedup.Config{Inbox: inbox, Window: window}, func() {
-		must(pool.Exec(background, "DROP TABLE bench_inbox"))
-		pool.Close()
+func inInbox(at servers) (dedup.Config, func()) {
+	pool := at.newPostgres(postgresPool)
+	return dedup.Config{Inbox: must(pgstore.NewInbox(pool, inboxTable)), Window: window}, createTables(pool)
+}
+
+// withoutBatches hides a store's batch methods, as a user's own store lacks them.
+func withoutBatches(open store) store {
+	return func(at servers) (dedup.Config, func()) {
+		config, closeStore := open(at)
+		config.Store = struct{ dedup.Store }{config.Store}
+		return config, closeStore
 	}
 }
 
@@ -66,13 +65,23 @@ func viaPond(s service) {
 	s.router.AddConsumerHandler("handler", s.queue, s.sub, s.handle)
 }
 
+// viaPondWriting has the handler write a row in the inbox's transaction.
+func viaPondWriting(s service) {
+	handle := s.handle
+	s.handle = func(msg *message.Message) error {
+		must(pgstore.Tx(msg.Context()).Exec(msg.Context(), writeEffect))
+		return handle(msg)
+	}
+	viaPond(s)
+}
+
 func viaMiddlewares(s service) {
 	s.router.AddMiddleware(must(poison.New(s.policy.Poison)), must(retry.New(s.policy.Retry)), must(dedup.New(s.policy.Dedup)))
 	s.router.AddConsumerHandler("handler", s.queue, s.sub, s.handle)
 }
 
 func viaStockSubscriber(s service) {
-	s.sub = must(amqp.NewSubscriber(must(s.pond.Adapt(queueConfig(16))), watermill.NopLogger{}))
+	s.sub = must(amqp.NewSubscriber(must(s.pond.Adapt(direct.queueConfig(16))), watermill.NopLogger{}))
 	viaPond(s)
 }
 
@@ -94,9 +103,9 @@ func ours(wire wiring, open store) consumer {
 	return func(w work, queue string, handle handler) (start, stop func()) {
 		policy, closeStore := millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(tierDelay)}}, func() {}
 		if w.dedup {
-			policy.Dedup, closeStore = open()
+			policy.Dedup, closeStore = open(w.servers())
 		}
-		pond := must(millpond.New(millpond.Config{AMQP: queueConfig(w.prefetch()), Default: policy}))
+		pond := must(millpond.New(millpond.Config{AMQP: w.servers().queueConfig(w.prefetch()), Default: policy}))
 		warmUp(pond, queue)
 		router := message.NewDefaultRouter(nil)
 		sub := must(pond.NewSubscriber(millpond.SubscriberConfig{Concurrency: w.concurrency}))
@@ -108,9 +117,6 @@ func ours(wire wiring, open store) consumer {
 		}
 	}
 }
-
-// prefetch is what Millpond would choose, and at least enough that one handler never waits.
-func (w work) prefetch() int { return max(4*w.concurrency, 16) }
 
 // warmUp has the pond look at its queues, as it does once at start-up.
 func warmUp(pond *millpond.Pond, queue string) {

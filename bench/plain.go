@@ -5,22 +5,13 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	amqp091 "github.com/rabbitmq/amqp091-go"
-	"github.com/redis/go-redis/v9"
 )
 
-// onceInRedis is hand-written dedup: SETNX before, and SET or DEL after.
-func onceInRedis(rdb *redis.Client, key string, handle func() error) error {
-	if !must(rdb.SetNX(background, key, "running", lease).Result()) {
-		return nil
-	}
-	err := handle()
-	if err != nil {
-		check(rdb.Del(background, key).Err())
-	} else {
-		check(rdb.Set(background, key, "done", window).Err())
-	}
-	return err
-}
+// once is hand-written dedup around one call of a handler.
+type once func(key string, handle func() error) error
+
+// handWritten opens one kind of it.
+type handWritten func(at servers) (_ once, closeStore func())
 
 func confirming(conn *amqp091.Connection) *amqp091.Channel {
 	ch := must(conn.Channel())
@@ -37,9 +28,10 @@ func publishConfirmed(ch *amqp091.Channel, queue string, headers amqp091.Table, 
 
 // plain is a hand-written client: a pool of workers, one ack for each message, and a
 // confirmed copy in the tier for each failure, over a connection of its own.
-func plain(redisPool int) consumer {
+func plain(open handWritten) consumer {
 	return func(w work, queue string, handle handler) (start, stop func()) {
-		in, out, rdb := dial(), dial(), newRedis(redisPool)
+		in, out := w.servers().dial(), w.servers().dial()
+		once, closeStore := open(w.servers())
 		ch, copies, tier := must(in.Channel()), confirming(out), scheme.Tier(queue, tierDelay, 0).Name
 		check(ch.Qos(w.prefetch(), 0, false))
 		process := func(d *amqp091.Delivery) error {
@@ -47,7 +39,7 @@ func plain(redisPool int) consumer {
 			if !w.dedup {
 				return call()
 			}
-			return onceInRedis(rdb, queue+":"+d.Headers[middleware.CorrelationIDMetadataKey].(string), call)
+			return once(queue+":"+d.Headers[middleware.CorrelationIDMetadataKey].(string), call)
 		}
 		var workers sync.WaitGroup
 		start = func() {
@@ -68,14 +60,14 @@ func plain(redisPool int) consumer {
 			workers.Wait()
 			check(in.Close())
 			check(out.Close())
-			check(rdb.Close())
+			closeStore()
 		}
 	}
 }
 
 // limit is as fast as the broker and the client library go: no router, and acks in batches.
 func limit(w work, queue string, handle handler) (start, stop func()) {
-	conn := dial()
+	conn := w.servers().dial()
 	ch := must(conn.Channel())
 	check(ch.Qos(w.prefetch(), 0, false))
 	return func() {

@@ -1,49 +1,71 @@
 package main
 
 import (
-	"context"
-	"errors"
-	"time"
-
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
-	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/dedup/pgstore"
 )
 
-const postgresPool = 32
+const (
+	postgresPool = 32
+	writeEffect  = "INSERT INTO bench_effects VALUES (now())"
+)
 
-// statementPerStep is hand-written Postgres dedup, on a table like Millpond's own.
-type statementPerStep struct {
-	dedup.Store
-	pool *pgxpool.Pool
-}
+var (
+	storeTable = pgstore.Config{Table: "bench_dedup"}
+	inboxTable = pgstore.Config{Table: "bench_inbox"}
+)
 
-func inPostgresUnbatched() (dedup.Config, func()) {
-	config, closeStore := inPostgres()
-	pool := newPostgres(postgresPool)
-	config.Store = statementPerStep{config.Store, pool}
-	return config, func() {
+// createTables makes Millpond's tables, which the baselines use too. Its result drops them and closes pool.
+func createTables(pool *pgxpool.Pool) (closeStore func()) {
+	const drop = "DROP TABLE IF EXISTS bench_dedup, bench_inbox, bench_effects;"
+	must(pool.Exec(background, drop+must(pgstore.New(pool, storeTable)).SQL()+must(pgstore.NewInbox(pool, inboxTable)).SQL()+
+		"CREATE TABLE bench_effects (at timestamptz)"))
+	return func() {
+		must(pool.Exec(background, drop))
 		pool.Close()
-		closeStore()
 	}
 }
 
-func (s statementPerStep) Claim(ctx context.Context, key, owner string, lease time.Duration) (dedup.State, error) {
-	err := s.pool.QueryRow(ctx, `INSERT INTO bench_dedup AS t (key, owner, expires_at) VALUES ($1, $2, now() + $3)
-		ON CONFLICT (key) DO UPDATE SET owner = $2, expires_at = now() + $3 WHERE t.expires_at < now() RETURNING 1`, key, owner, lease).Scan(new(int))
-	if errors.Is(err, pgx.ErrNoRows) {
-		return dedup.InFlight, nil
+// statementPerStep is hand-written dedup: an INSERT before, and an UPDATE or DELETE after.
+func statementPerStep(at servers) (once, func()) {
+	pool := at.newPostgres(postgresPool)
+	return func(key string, handle func() error) error {
+		if must(pool.Exec(background, `INSERT INTO bench_dedup AS t VALUES ($1, 'running', now() + $2)
+			ON CONFLICT (key) DO UPDATE SET owner = 'running', expires_at = now() + $2 WHERE t.expires_at < now()`, key, lease)).RowsAffected() == 0 {
+			return nil
+		}
+		err := handle()
+		if err != nil {
+			must(pool.Exec(background, `DELETE FROM bench_dedup WHERE key = $1`, key))
+		} else {
+			must(pool.Exec(background, `UPDATE bench_dedup SET owner = NULL, expires_at = now() + $2 WHERE key = $1`, key, window))
+		}
+		return err
+	}, createTables(pool)
+}
+
+// plainInbox is a hand-written inbox: BEGIN, an INSERT of the key, the handler's statements, and COMMIT.
+func plainInbox(statements ...string) handWritten {
+	return func(at servers) (once, func()) {
+		pool := at.newPostgres(postgresPool)
+		return func(key string, handle func() error) error {
+			var handleErr error
+			err := pgx.BeginFunc(background, pool, func(tx pgx.Tx) error {
+				if must(tx.Exec(background, `INSERT INTO bench_inbox VALUES ($1, NULL, now() + $2) ON CONFLICT DO NOTHING`, key, window)).RowsAffected() == 0 {
+					return nil
+				}
+				for _, statement := range statements {
+					must(tx.Exec(background, statement))
+				}
+				handleErr = handle()
+				return handleErr
+			})
+			if handleErr == nil {
+				check(err)
+			}
+			return err
+		}, createTables(pool)
 	}
-	return dedup.Claimed, err
-}
-
-func (s statementPerStep) Commit(ctx context.Context, key string, window time.Duration) error {
-	_, err := s.pool.Exec(ctx, `UPDATE bench_dedup SET owner = NULL, expires_at = now() + $2 WHERE key = $1`, key, window)
-	return err
-}
-
-func (s statementPerStep) Release(ctx context.Context, key, owner string) error {
-	_, err := s.pool.Exec(ctx, `DELETE FROM bench_dedup WHERE key = $1 AND owner = $2`, key, owner)
-	return err
 }

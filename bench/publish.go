@@ -20,7 +20,7 @@ type publishing struct {
 type publisher func() (pub message.Publisher, closePub func() error)
 
 func ourPublisher() (message.Publisher, func() error) {
-	pond := must(millpond.New(millpond.Config{AMQP: queueConfig(0)}))
+	pond := must(millpond.New(millpond.Config{AMQP: direct.queueConfig(0)}))
 	return pond.Publisher(), pond.Close
 }
 

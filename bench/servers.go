@@ -20,23 +20,25 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
+// servers is the URLs by which a client reaches each server.
+type servers struct{ amqp, redis, postgres string }
+
 var (
-	amqpURL     = os.Getenv("AMQP_URL")
-	redisURL    = os.Getenv("REDIS_URL")
-	postgresURL = os.Getenv("POSTGRES_URL")
+	// direct has no added delay. All set-up goes through it.
+	direct = servers{os.Getenv("AMQP_URL"), os.Getenv("REDIS_URL"), os.Getenv("POSTGRES_URL")}
 
 	background = context.Background()
 	quorumType = amqp091.Table{"x-queue-type": "quorum"}
 	scheme     topology.Scheme
 
-	admin  = sync.OnceValue(dial)
-	filler = sync.OnceValue(func() *millpond.Pond { return must(millpond.New(millpond.Config{AMQP: queueConfig(0)})) })
+	admin  = sync.OnceValue(direct.dial)
+	filler = sync.OnceValue(func() *millpond.Pond { return must(millpond.New(millpond.Config{AMQP: direct.queueConfig(0)})) })
 )
 
-func dial() *amqp091.Connection { return must(amqp091.Dial(amqpURL)) }
+func (s servers) dial() *amqp091.Connection { return must(amqp091.Dial(s.amqp)) }
 
-func queueConfig(prefetch int) amqp.Config {
-	config := amqp.NewDurableQueueConfig(amqpURL)
+func (s servers) queueConfig(prefetch int) amqp.Config {
+	config := amqp.NewDurableQueueConfig(s.amqp)
 	config.Queue.Arguments = quorumType
 	config.Consume.Qos.PrefetchCount = prefetch
 	config.Publish.ConfirmDelivery = true
@@ -44,14 +46,14 @@ func queueConfig(prefetch int) amqp.Config {
 }
 
 // newRedis takes a pool size of 0 for go-redis's default.
-func newRedis(pool int) *redis.Client {
-	options := must(redis.ParseURL(redisURL))
+func (s servers) newRedis(pool int) *redis.Client {
+	options := must(redis.ParseURL(s.redis))
 	options.PoolSize = pool
 	return redis.NewClient(options)
 }
 
-func newPostgres(pool int32) *pgxpool.Pool {
-	config := must(pgxpool.ParseConfig(postgresURL))
+func (s servers) newPostgres(pool int32) *pgxpool.Pool {
+	config := must(pgxpool.ParseConfig(s.postgres))
 	config.MaxConns = pool
 	return must(pgxpool.NewWithConfig(background, config))
 }

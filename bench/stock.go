@@ -23,7 +23,7 @@ func (m lenient) Unmarshal(d amqp091.Delivery) (*message.Message, error) {
 }
 
 func stockPublisher(pool int) *amqp.Publisher {
-	config := queueConfig(0)
+	config := direct.queueConfig(0)
 	config.Publish.ChannelPoolSize = pool
 	return must(amqp.NewPublisher(config, watermill.NopLogger{}))
 }
@@ -31,9 +31,9 @@ func stockPublisher(pool int) *amqp.Publisher {
 // stockWith runs watermill-amqp with several handlers on one queue, under the middleware that around makes.
 func stockWith(handlers, prefetch int, around func(queue string, pub message.Publisher) []message.HandlerMiddleware) consumer {
 	return func(w work, queue string, handle handler) (start, stop func()) {
-		config := queueConfig(prefetch)
+		config := direct.queueConfig(prefetch)
 		config.Marshaler = lenient{}
-		sub, pub, rdb := must(amqp.NewSubscriber(config, watermill.NopLogger{})), stockPublisher(handlers), newRedis(0)
+		sub, pub, rdb := must(amqp.NewSubscriber(config, watermill.NopLogger{})), stockPublisher(handlers), direct.newRedis(0)
 		router := message.NewDefaultRouter(nil)
 		router.AddMiddleware(around(queue, pub)...)
 		for i := range handlers {

@@ -20,7 +20,7 @@ import (
 // serve runs one handler under a pond with a single tier.
 func serve(config millpond.Config, tier time.Duration, concurrency int, handle message.NoPublishHandlerFunc) (queue string, stop func()) {
 	queue, remove := newQueue(tier)
-	config.AMQP, config.Default.Retry.Backoff = queueConfig(1), retry.Steps(tier)
+	config.AMQP, config.Default.Retry.Backoff = direct.queueConfig(1), retry.Steps(tier)
 	pond := must(millpond.New(config))
 	router := message.NewDefaultRouter(nil)
 	viaPond(service{pond: pond, router: router, queue: queue, handle: handle, sub: must(pond.NewSubscriber(millpond.SubscriberConfig{Concurrency: concurrency}))})
@@ -97,7 +97,7 @@ func startUp(handlers int) func() {
 		defer removePrefix()
 		for _, state := range []string{"first start", "restart"} {
 			began := time.Now()
-			pond := must(millpond.New(millpond.Config{AMQP: queueConfig(1)}))
+			pond := must(millpond.New(millpond.Config{AMQP: direct.queueConfig(1)}))
 			router, sub := message.NewDefaultRouter(nil), must(pond.NewSubscriber(millpond.SubscriberConfig{}))
 			router.AddMiddleware(pond.Middleware)
 			for i := range handlers {

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"strconv"
 	"sync/atomic"
@@ -24,6 +25,24 @@ type work struct {
 	// failEvery makes every nth message fail its first call. Zero means none.
 	failEvery int
 	dedup     bool
+	// prefetchCount is every contender's. Zero means four for each handler, and at least 16.
+	prefetchCount int
+	// These put servers a millisecond away.
+	distantStores, distantBroker bool
+}
+
+func (w work) prefetch() int { return cmp.Or(w.prefetchCount, max(4*w.concurrency, 16)) }
+
+// servers is how a contender reaches them.
+func (w work) servers() servers {
+	s := direct
+	if w.distantStores {
+		s.redis, s.postgres = distant().redis, distant().postgres
+	}
+	if w.distantBroker {
+		s.amqp = distant().amqp
+	}
+	return s
 }
 
 // handler is the one handler that every contender calls, with a message's number.
