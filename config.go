@@ -21,6 +21,10 @@ type Config struct {
 	AMQP amqp.Config
 	// FailoverURLs are other nodes of the cluster, tried in turn with the URL in AMQP.
 	FailoverURLs []string
+	// ManagementURL is the root of the broker's management API, as in http://host:15672. With it, a
+	// broker policy that would lose messages is refused at start-up, and logged if it comes later.
+	// With no login in it, that of AMQP is used. Empty leaves broker policies unchecked.
+	ManagementURL string
 	// Default is the policy of every handler that Handlers does not name.
 	Default Policy
 	// Handlers holds policies by router handler name. Their unset fields come from Default.

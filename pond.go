@@ -8,6 +8,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/rabbitmq"
 )
 
@@ -139,6 +140,9 @@ func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error
 	config := rabbitmq.Config{Connection: connection, Scheme: p.config.Scheme, OnOutcome: p.policies.Report, Logger: p.config.Logger}
 	if connection.AmqpURI == p.config.AMQP.Connection.AmqpURI {
 		config.FailoverURLs = p.config.FailoverURLs
+	}
+	if link.SameBroker(connection.AmqpURI, p.config.AMQP.Connection.AmqpURI) {
+		config.ManagementURL = p.config.ManagementURL
 	}
 	client, err := prefixed(rabbitmq.Connect(config))
 	if err == nil {

@@ -13,6 +13,7 @@ import (
 
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/management"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -34,7 +35,7 @@ type Config struct {
 	// AMQP holds TLS and other connection settings.
 	AMQP amqp091.Config
 	// ManagementURL is the root of the management API, as in http://host:15672. It finds
-	// queues and shows held messages and delivery limits. With no login in it, URL's is used.
+	// queues and shows held messages, delivery limits and harmful policies. With no login in it, URL's is used.
 	ManagementURL string
 	// Scheme names the queues, as in the service's own config.
 	Scheme topology.Scheme
@@ -50,9 +51,10 @@ type Config struct {
 // Client works on the dead letters of one vhost. It is safe for concurrent use.
 type Client struct {
 	config     Config
-	management *management // nil without one
-	turns      sync.Map    // queue name to chan struct{}
+	management *managementAPI // nil without one
+	turns      sync.Map       // queue name to chan struct{}
 	misses     misses
+	recounter  recounter // for Status
 
 	mu     sync.Mutex
 	broker *broker
@@ -72,9 +74,13 @@ func Open(config Config) (*Client, error) {
 		return nil, fmt.Errorf("naming scheme: %w", err)
 	}
 	c := &Client{config: config, misses: misses{names: map[string]miss{}}}
-	var err error
-	if c.management, err = newManagement(config); err != nil {
-		return nil, err
+	c.recounter = c.newRecounter()
+	if config.ManagementURL != "" {
+		api, err := management.New(config.ManagementURL, config.URL, config.AMQP)
+		if err != nil {
+			return nil, err
+		}
+		c.management = &managementAPI{api}
 	}
 	if config.Store == nil {
 		if _, err := c.connect(); err != nil {
@@ -88,6 +94,7 @@ func Open(config Config) (*Client, error) {
 func (c *Client) Close() error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.recounter.close()
 	if c.closed = true; c.broker != nil {
 		c.broker.reads.Close()
 		c.broker.writes.Close()

@@ -3,18 +3,17 @@ package deadletter
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"maps"
 	"slices"
-	"strconv"
 	"strings"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/brokerpolicy"
 	"github.com/millpond-go/millpond/internal/link"
-	"github.com/millpond-go/millpond/internal/span"
+	"github.com/millpond-go/millpond/internal/management"
 	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -22,13 +21,15 @@ import (
 // Status is where the messages are.
 type Status struct {
 	Queues []QueueStatus `json:"queues"`
-	// Ladder holds the shared delay queues and exits that are not empty.
+	// Ladder holds the shared delay queues and exits that are not empty, or gave no count.
 	Ladder []Depth `json:"ladder"`
 	// CatchAll holds the messages of no known queue; see [Client.CatchAll].
 	CatchAll Depth `json:"catch_all"`
 	// Partial says that there was no management API. Held messages, priorities, and tiers
 	// whose delays are neither round nor in [Config.Delays] are then not seen.
 	Partial bool `json:"partial"`
+	// Harm is nil unless a broker policy harms these queues or the shared ones. Finding that needs the management API.
+	Harm *topology.PolicyError `json:"harm"`
 }
 
 // QueueStatus is where one work queue's messages are.
@@ -54,6 +55,10 @@ type Depth struct {
 	// Held are due, but their destination is missing or full. The count is some seconds old.
 	Held      int `json:"held"`
 	Consumers int `json:"consumers"`
+	// Unknown says that the queue gave no count, as when it has no leader. Its zeros then mean nothing.
+	Unknown bool `json:"unknown"`
+	// HeldUnknown says the same of Held, which needs the management API and the broker's statistics.
+	HeldUnknown bool `json:"held_unknown"`
 }
 
 // Tier is a queue in which retries wait.
@@ -69,6 +74,16 @@ func (s QueueStatus) Waiting() (n int) {
 		n += tier.Messages
 	}
 	return n
+}
+
+// WaitingUnknown reports that a tier gave no count, so that Waiting may be too low.
+func (s QueueStatus) WaitingUnknown() bool {
+	return slices.ContainsFunc(s.Tiers, func(tier Tier) bool { return tier.Unknown })
+}
+
+// HeldBackUnknown reports that HeldBack may be too low.
+func (s QueueStatus) HeldBackUnknown() bool {
+	return s.Suspects.HeldUnknown || slices.ContainsFunc(s.Tiers, func(tier Tier) bool { return tier.HeldUnknown })
 }
 
 // HeldBack is how many messages are due but cannot return to the work queue.
@@ -95,18 +110,18 @@ func (c *Client) Status(ctx context.Context, queues ...string) (Status, error) {
 			return Status{}, fmt.Errorf("the queue's name is %w", err)
 		}
 	}
-	s := survey{Config: c.config, misses: &c.misses, partial: c.management == nil, listed: map[string]listed{}, tiers: map[string][]Tier{}}
-	var all []listed
+	s := survey{Config: c.config, misses: &c.misses, recounter: c.recounter, partial: c.management == nil, listed: map[string]management.Queue{}, tiers: map[string][]Tier{}}
+	var all []management.Queue
 	var err error
 	if c.management != nil {
-		if all, err = c.management.queues(ctx); err != nil {
+		if all, err = c.management.Queues(ctx); err != nil {
 			return Status{}, err
 		}
 	}
 	for _, q := range all {
 		s.listed[q.Name] = q
-		if tier, ok := q.asTier(s.Scheme); ok {
-			s.tiers[q.Arguments.ReturnTo] = append(s.tiers[q.Arguments.ReturnTo], tier)
+		if queue, tier, ok := asTier(s.Scheme, q); ok {
+			s.tiers[queue] = append(s.tiers[queue], tier)
 		}
 	}
 	if s.Store != nil {
@@ -125,6 +140,13 @@ func (c *Client) Status(ctx context.Context, queues ...string) (Status, error) {
 		delete(found, c.CatchAll())
 		queues = slices.Sorted(maps.Keys(found))
 	}
+	if c.management != nil {
+		policies, err := brokerpolicy.Read(ctx, c.management.Client, brokerpolicy.Scope{Scheme: s.Scheme, WorkQueues: queues, Existing: all})
+		if err != nil {
+			return Status{}, err
+		}
+		s.harm = policies.Harm()
+	}
 	if s.conn, err = c.conn(ctx); err != nil {
 		return Status{}, err
 	}
@@ -137,11 +159,13 @@ var roundDelays, _ = retry.Parse("100ms,200ms,250ms,500ms,1s,2s,3s,4s,5s,8s,10s,
 // survey takes names from the management API, and live counts from AMQP.
 type survey struct {
 	Config
-	partial bool
-	misses  *misses
-	listed  map[string]listed
-	tiers   map[string][]Tier
-	stored  map[string]int
+	partial   bool
+	misses    *misses
+	listed    map[string]management.Queue
+	harm      *topology.PolicyError
+	recounter recounter
+	tiers     map[string][]Tier
+	stored    map[string]int
 
 	conn *amqp091.Connection
 	ch   *amqp091.Channel
@@ -154,7 +178,7 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 			_ = s.ch.Close()
 		}
 	}()
-	status := Status{Partial: s.partial, CatchAll: s.parked(s.optional(s.Scheme.CatchAll().Name)), Queues: []QueueStatus{}, Ladder: []Depth{}}
+	status := Status{Partial: s.partial, Harm: s.harm, CatchAll: s.parked(s.optional(ctx, s.Scheme.CatchAll().Name, byConsuming)), Queues: []QueueStatus{}, Ladder: []Depth{}}
 	dlq := s.depth
 	if s.Store != nil {
 		dlq = s.optional
@@ -162,8 +186,8 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 	for _, queue := range queues {
 		s.err = cmp.Or(s.err, ctx.Err())
 		status.Queues = append(status.Queues, QueueStatus{
-			Depth: s.depth(queue), Tiers: s.tiersOf(queue), Stored: s.stored[queue],
-			Suspects: s.optional(s.Scheme.Suspects(queue).Name), DLQ: s.parked(dlq(s.Scheme.DLQ(queue).Name)),
+			Depth: s.depth(ctx, queue, byAsking), Tiers: s.tiersOf(ctx, queue), Stored: s.stored[queue],
+			Suspects: s.optional(ctx, s.Scheme.Suspects(queue).Name, byAsking), DLQ: s.parked(dlq(ctx, s.Scheme.DLQ(queue).Name, byConsuming)),
 		})
 	}
 	names := slices.Sorted(maps.Keys(s.listed))
@@ -174,7 +198,7 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 	}
 	for _, name := range names {
 		if strings.HasPrefix(name, ladderPrefix) {
-			if depth := s.optional(name); depth.Messages+depth.Held > 0 {
+			if depth := s.optional(ctx, name, byAsking); depth.Messages+depth.Held > 0 || depth.Unknown {
 				status.Ladder = append(status.Ladder, depth)
 			}
 		}
@@ -182,7 +206,7 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 	return status, s.err
 }
 
-func (s *survey) tiersOf(queue string) []Tier {
+func (s *survey) tiersOf(ctx context.Context, queue string) []Tier {
 	candidates := s.tiers[queue]
 	if s.partial {
 		delays := slices.Concat(retry.Tiers(roundDelays), retry.Config{}.Tiers(), s.Delays)
@@ -193,7 +217,7 @@ func (s *survey) tiersOf(queue string) []Tier {
 	}
 	tiers := []Tier{}
 	for _, tier := range candidates {
-		if tier.Depth = s.optional(s.Scheme.Tier(queue, tier.Delay, tier.Priority).Name); tier.Exists {
+		if tier.Depth = s.optional(ctx, s.Scheme.Tier(queue, tier.Delay, tier.Priority).Name, byConsuming); tier.Exists {
 			tiers = append(tiers, tier)
 		}
 	}
@@ -204,53 +228,7 @@ func (s *survey) tiersOf(queue string) []Tier {
 // parked counts the messages that a reader has in hand too, where it can.
 func (s *survey) parked(depth Depth) Depth {
 	if depth.Consumers > 0 {
-		depth.Messages = max(depth.Messages, s.listed[depth.Name].Messages)
+		depth.Messages = max(depth.Messages, orZero(s.listed[depth.Name].Messages))
 	}
 	return depth
-}
-
-// optional is the depth of a queue that may well not exist.
-func (s *survey) optional(name string) Depth {
-	if s.misses.recent(name) {
-		return Depth{Name: name}
-	}
-	depth := s.depth(name)
-	if s.partial && s.err == nil {
-		s.misses.note(name, depth.Exists)
-	}
-	return depth
-}
-
-func (s *survey) depth(name string) Depth {
-	known, ok := s.listed[name]
-	if s.err != nil || (!ok && !s.partial) {
-		return Depth{Name: name}
-	}
-	if s.ch == nil || s.ch.IsClosed() { // as a missing queue leaves it
-		if s.ch, s.err = s.conn.Channel(); s.err != nil {
-			return Depth{Name: name}
-		}
-	}
-	q, err := inspect(s.ch, name)
-	if link.HasCode(err, amqp091.ResourceLocked) { // another connection's exclusive queue
-		return Depth{Name: name, Exists: true, Messages: known.Messages}
-	}
-	if !errors.Is(err, topology.ErrMissing) {
-		s.err = err
-	}
-	return Depth{Name: name, Exists: err == nil, Messages: q.Messages, Held: known.Held, Consumers: q.Consumers}
-}
-
-func (q listed) asTier(scheme topology.Scheme) (Tier, bool) {
-	delay := time.Duration(q.Arguments.TTL) * time.Millisecond
-	if span.Check(delay) != nil || q.Arguments.ReturnTo == "" {
-		return Tier{}, false
-	}
-	suffix, _ := strconv.ParseUint(q.Name[strings.LastIndex(q.Name, "p")+1:], 10, 8)
-	for _, priority := range []uint8{0, uint8(suffix)} {
-		if scheme.Tier(q.Arguments.ReturnTo, delay, priority).Name == q.Name {
-			return Tier{Delay: delay, Priority: priority}, true
-		}
-	}
-	return Tier{}, false
 }

@@ -55,3 +55,10 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "No instance can count the messages of {{ $labels.queue }}, so parked ones would go unnoticed"
+
+      - alert: MillpondHarmfulPolicy
+        expr: max by (queue) (millpond_harmful_policies) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A broker policy can lose the waiting or parked messages of {{ $labels.queue }}"
+          description: "See which, and the command that mends it, with: millpond status {{ $labels.queue }}"

@@ -16,10 +16,11 @@ import (
 )
 
 var (
-	upDesc      = prometheus.NewDesc("millpond_depth_up", "1 if the broker answered and the work queue exists.", []string{"queue"}, nil)
+	upDesc      = prometheus.NewDesc("millpond_depth_up", "1 if the work queue exists, and its DLQ and tiers gave their counts.", []string{"queue"}, nil)
 	waitingDesc = prometheus.NewDesc("millpond_waiting_messages", "Messages that wait in a retry tier.", []string{"queue", "delay"}, nil)
 	heldDesc    = prometheus.NewDesc("millpond_held_messages", "Messages that are due, but whose work queue is missing or full.", []string{"queue"}, nil)
 	parkedDesc  = prometheus.NewDesc("millpond_parked_messages", "Messages in the dead-letter queue or table.", []string{"queue"}, nil)
+	harmDesc    = prometheus.NewDesc("millpond_harmful_policies", "Broker policies that can lose messages in the queues that serve a work queue.", []string{"queue"}, nil)
 )
 
 // DepthConfig sets up [Depths].
@@ -36,6 +37,7 @@ type DepthConfig struct {
 
 // Depths is a prometheus.Collector of how many messages wait and are parked. It reads no
 // message. While the broker does not answer it reports millpond_depth_up 0 and no counts.
+// A count that is unknown is left out, and never given as 0.
 type Depths struct {
 	config  DepthConfig
 	watcher *watch.Watcher
@@ -55,7 +57,7 @@ func NewDepths(client *deadletter.Client, config DepthConfig) *Depths {
 
 // Describe implements prometheus.Collector.
 func (d *Depths) Describe(descs chan<- *prometheus.Desc) {
-	for _, desc := range []*prometheus.Desc{upDesc, waitingDesc, heldDesc, parkedDesc} {
+	for _, desc := range []*prometheus.Desc{upDesc, waitingDesc, heldDesc, parkedDesc, harmDesc} {
 		descs <- desc
 	}
 }
@@ -82,20 +84,47 @@ func (d *Depths) Collect(metrics chan<- prometheus.Metric) {
 	}
 	for _, queue := range status.Queues {
 		up := 0
-		if queue.Exists {
+		if queue.Exists && !queue.DLQ.Unknown && !queue.WaitingUnknown() {
 			up = 1
 		}
 		gauge(upDesc, up, queue.Name)
-		gauge(parkedDesc, queue.Parked(), queue.Name)
-		if !status.Partial {
+		if !queue.DLQ.Unknown {
+			gauge(parkedDesc, queue.Parked(), queue.Name)
+		}
+		if !status.Partial && !queue.HeldBackUnknown() {
 			gauge(heldDesc, queue.HeldBack(), queue.Name)
 		}
 		waiting := map[time.Duration]int{} // priorities share a series
 		for _, tier := range queue.Tiers {
 			waiting[tier.Delay] += tier.Messages
 		}
+		for _, tier := range queue.Tiers {
+			if tier.Unknown {
+				delete(waiting, tier.Delay)
+			}
+		}
 		for delay, n := range waiting {
 			gauge(waitingDesc, n, queue.Name, span.Format(delay))
 		}
 	}
+	for queue, n := range harmfulPolicies(status, d.watcher.Client.CatchAll()) {
+		gauge(harmDesc, n, queue)
+	}
+}
+
+// harmfulPolicies counts by work queue, and under the name shared for the ladder and the catch-all.
+func harmfulPolicies(status deadletter.Status, shared string) map[string]int {
+	if status.Partial {
+		return nil
+	}
+	counts := map[string]int{shared: 0}
+	for _, queue := range status.Queues {
+		counts[queue.Name] = 0
+	}
+	if status.Harm != nil {
+		for _, policy := range status.Harm.Policies {
+			counts[policy.WorkQueue]++
+		}
+	}
+	return counts
 }

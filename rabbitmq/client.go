@@ -33,6 +33,8 @@ type Config struct {
 	Connection amqp.ConnectionConfig
 	// FailoverURLs are other nodes of the cluster, tried in turn with Connection.AmqpURI.
 	FailoverURLs []string
+	// ManagementURL, if set, is the root of the management API, through which broker policies are checked.
+	ManagementURL string
 	// Scheme names the tiers, the DLQs and the ladder.
 	Scheme topology.Scheme
 	// OnOutcome, if set, hears what became of each delivery.
@@ -51,6 +53,7 @@ type Client struct {
 	publish   *link.Link
 	sender    *confirm.Sender
 	declarer  *declarer
+	policies  *policyGuard
 	solitude  *solitude
 	tiers     stalledTiers
 	life      context.Context
@@ -85,6 +88,10 @@ func Connect(config Config) (*Client, error) {
 	c.sender = confirm.NewSender(c.publish)
 	c.declarer = newDeclarer(c.life, control, config.Scheme)
 	c.frameSize = control.FrameSize()
+	if err := c.startPolicyGuard(); err != nil {
+		_ = c.Close()
+		return nil, err
+	}
 	return c, nil
 }
 
@@ -131,6 +138,7 @@ func (c *Client) Close() error {
 	var closing sync.WaitGroup
 	closing.Go(c.publish.Close)
 	closing.Go(c.control.Close)
+	closing.Go(c.policies.close)
 	closing.Wait()
 	return nil
 }

@@ -78,6 +78,9 @@ func (q *workQueue) prepare(ctx context.Context, since time.Time) error {
 		queues = append(queues, scheme.Tier(q.name, delay, 0))
 	}
 	q.mu.Unlock()
+	if err := q.client.policies.admit(q.name, queues); err != nil {
+		return err
+	}
 	_, err := q.client.declarer.queues(ctx, since, queues...)
 	return err
 }
@@ -89,7 +92,9 @@ func (q *workQueue) toWait(wait delivery.Wait, p amqp091.Publishing) (outgoing, 
 	case q.ephemeral():
 		return q.toExpiringTier(wait, p), nil
 	case wait.Listed:
-		out := c.toQueue(c.config.Scheme.Tier(q.name, wait.Delay, p.Priority), p)
+		tier := c.config.Scheme.Tier(q.name, wait.Delay, p.Priority)
+		c.policies.keeper.Add(tier)
+		out := c.toQueue(tier, p)
 		c.guardTTL(&out, wait.Delay)
 		return out, nil
 	}

@@ -4,12 +4,13 @@ import (
 	"errors"
 	"fmt"
 	"regexp"
+	"strings"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 )
 
 var (
-	// ErrDrift matches every [DriftError].
+	// ErrDrift matches every [DriftError] and [PolicyError].
 	ErrDrift = errors.New("queue exists with other arguments")
 	// ErrMissing means that a queue or exchange does not exist.
 	ErrMissing = errors.New("does not exist")
@@ -37,11 +38,16 @@ var (
 )
 
 // Explain turns the broker's refusal to declare queue into a [DriftError] where it is
-// one, and returns any other error as it is.
+// one, says what to do about a refusal of non-durable queues, and returns any other error as it is.
 func Explain(queue Queue, err error) error {
 	refusal, ok := errors.AsType[*amqp091.Error](err)
 	if !ok {
 		return err
+	}
+	if strings.Contains(refusal.Reason, "transient_nonexcl_queues") {
+		return fmt.Errorf("queue %q is neither durable nor exclusive, which this broker refuses, as RabbitMQ does by default from 4.3. "+
+			"Watermill's NewNonDurable presets make such queues: use a NewDurable one, or set AMQP.Queue.Durable or AMQP.Queue.Exclusive. "+
+			"Or permit them with deprecated_features.permit.transient_nonexcl_queues = true in rabbitmq.conf (%w)", queue.Name, err)
 	}
 	argument := driftArgument.FindStringSubmatch(refusal.Reason)
 	if argument == nil {

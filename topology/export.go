@@ -6,9 +6,9 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 )
 
-// Definitions returns the plan as a RabbitMQ definitions file for a vhost that exists.
+// Definitions returns the plan, and any policies, as a RabbitMQ definitions file for a vhost that exists.
 // `rabbitmqctl import_definitions` and the management API import it.
-func (p Plan) Definitions(vhost string) ([]byte, error) {
+func (p Plan) Definitions(vhost string, policies ...BrokerPolicy) ([]byte, error) {
 	type object = map[string]any
 	exchanges, queues, bindings := []object{}, []object{}, []object{}
 	bind := func(kind, destination string, from []Binding) {
@@ -30,7 +30,15 @@ func (p Plan) Definitions(vhost string) ([]byte, error) {
 		queues = append(queues, object{"vhost": vhost, "name": q.Name, "durable": true, "auto_delete": false, "arguments": orEmpty(q.Arguments)})
 		bind("queue", q.Name, q.Bindings)
 	}
-	return json.MarshalIndent(object{"exchanges": exchanges, "queues": queues, "bindings": bindings}, "", "  ")
+	type placed struct {
+		VHost string `json:"vhost"`
+		BrokerPolicy
+	}
+	inVHost := []placed{}
+	for _, policy := range policies {
+		inVHost = append(inVHost, placed{vhost, policy})
+	}
+	return json.MarshalIndent(object{"policies": inVHost, "exchanges": exchanges, "queues": queues, "bindings": bindings}, "", "  ")
 }
 
 func orEmpty(arguments amqp091.Table) amqp091.Table {

@@ -13,7 +13,10 @@ import (
 // MaxName is the broker's limit, in bytes, on the name of a queue or exchange and on a routing key.
 const MaxName = 255
 
-const maxPattern = 100
+const (
+	maxPattern   = 100
+	digestLength = 12
+)
 
 // Scheme names the queues. In a pattern, {queue} is the work queue and {delay} a delay such
 // as 5m. A name that would pass 255 bytes has its {queue} cut short and a digest added.
@@ -81,12 +84,13 @@ func CheckName(name string) error {
 }
 
 func fill(pattern, queue string) string {
-	const digestLength = 12
 	if room := MaxName - len(pattern) + len("{queue}"); len(queue) > room {
-		queue = strings.ToValidUTF8(queue[:room-digestLength-1], "") + "~" + digest.Of(nil, queue)[:digestLength]
+		queue = strings.ToValidUTF8(queue[:room-digestLength-1], "") + "~" + nameDigest(queue)
 	}
 	return strings.Replace(pattern, "{queue}", queue, 1)
 }
+
+func nameDigest(queue string) string { return digest.Of(nil, queue)[:digestLength] }
 
 // prioritySuffix keeps priorities in separate delay queues. Mixed in one, the high
 // ones expire first and starve the rest.

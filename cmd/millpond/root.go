@@ -44,7 +44,8 @@ func (a *app) root() *cobra.Command {
 		Long: `See where messages are, and replay those that were parked.
 
 Exit codes: 0 done, 1 failed, 2 bad usage, 3 partial because someone else was reading,
-4 a queue or message is missing or a queue has other arguments, 130 interrupted.`,
+4 a queue or message is missing, or a queue has other arguments or a harmful broker policy,
+130 interrupted.`,
 		Example: `  export AMQP_URL=amqp://localhost
   millpond status orders
   millpond dlq summary orders

@@ -1,6 +1,7 @@
 package main
 
 import (
+	"bytes"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -22,7 +23,8 @@ func (a *app) statusCommand() *cobra.Command {
 		Long: `Count the messages that are ready, waiting, held and parked.
 
 Held messages are due, but their destination is missing or full. Suspects may have crashed
-a process, and wait to run alone. With no QUEUE, the management API finds the queues.`,
+a process, and wait to run alone. With no QUEUE, the management API finds the queues.
+A count that is unknown is shown as ?, or as null in JSON.`,
 		Example: `  millpond status orders payments
   millpond status orders --backoff 7s,90s
   millpond status --management-url http://localhost:15672 --json`,
@@ -39,7 +41,7 @@ a process, and wait to run alone. With no QUEUE, the management API finds the qu
 			case err != nil:
 				return err
 			case asJSON:
-				err = json.NewEncoder(safeJSON{a.stdout}).Encode(status)
+				err = a.printStatusJSON(status)
 			default:
 				err = a.printStatus(status, client.CatchAll())
 			}
@@ -48,7 +50,10 @@ a process, and wait to run alone. With no QUEUE, the management API finds the qu
 					err = errors.Join(err, fmt.Errorf("queue %q %w", q.Name, topology.ErrMissing))
 				}
 			}
-			return err
+			if status.Harm != nil {
+				err = errors.Join(err, status.Harm)
+			}
+			return errors.Join(err, uncounted(status))
 		},
 	}
 	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object")
@@ -56,20 +61,79 @@ a process, and wait to run alone. With no QUEUE, the management API finds the qu
 	return cmd
 }
 
+// uncounted names the DLQs and tiers that gave no count.
+func uncounted(status deadletter.Status) (err error) {
+	depths := []deadletter.Depth{status.CatchAll}
+	for _, q := range status.Queues {
+		depths = append(depths, q.DLQ)
+		for _, tier := range q.Tiers {
+			depths = append(depths, tier.Depth)
+		}
+	}
+	for _, depth := range depths {
+		if depth.Unknown {
+			err = errors.Join(err, fmt.Errorf("queue %q %w", depth.Name, deadletter.ErrStalled))
+		}
+	}
+	return err
+}
+
+func (a *app) printStatusJSON(status deadletter.Status) error {
+	text, err := json.Marshal(status)
+	if err != nil {
+		return err
+	}
+	decoder := json.NewDecoder(bytes.NewReader(text))
+	decoder.UseNumber()
+	var tree any
+	if err := decoder.Decode(&tree); err != nil {
+		return err
+	}
+	nullUnknown(tree)
+	return json.NewEncoder(safeJSON{a.stdout}).Encode(tree)
+}
+
+// nullUnknown keeps a script from taking an unknown count for 0.
+func nullUnknown(tree any) {
+	switch node := tree.(type) {
+	case []any:
+		for _, child := range node {
+			nullUnknown(child)
+		}
+	case map[string]any:
+		if node["unknown"] == true {
+			node["messages"], node["consumers"] = nil, nil
+		}
+		if node["held_unknown"] == true {
+			node["held"] = nil
+		}
+		for _, child := range node {
+			nullUnknown(child)
+		}
+	}
+}
+
+func countCell(n int, unknown bool) string {
+	if unknown {
+		return "?"
+	}
+	return strconv.Itoa(n)
+}
+
 func (a *app) printStatus(status deadletter.Status, catchAll string) error {
 	table := newTable(a.stdout)
 	fmt.Fprintln(table, "QUEUE\tREADY\tCONSUMERS\tWAITING\tHELD\tSUSPECTS\tPARKED\tTIERS")
 	var notes []string
+	var noStatistics bool
 	for _, q := range status.Queues {
-		ready, held, parked := "missing", "?", "no DLQ"
+		ready, parked := "missing", "no DLQ"
 		if q.Exists {
-			ready = strconv.Itoa(q.Messages)
+			ready = countCell(q.Messages, q.Unknown)
 		}
-		if !status.Partial {
-			held = strconv.Itoa(q.HeldBack())
-		}
+		held := countCell(q.HeldBack(), status.Partial || q.HeldBackUnknown())
+		noStatistics = noStatistics || q.HeldBackUnknown()
 		if q.DLQ.Exists || a.usesTable() {
-			parked = strconv.Itoa(q.Parked())
+			parked = countCell(q.Parked(), q.DLQ.Unknown)
 		}
 		var tiers []string
 		for _, tier := range q.Tiers {
@@ -77,9 +141,10 @@ func (a *app) printStatus(status deadletter.Status, catchAll string) error {
 			if tier.Priority > 0 {
 				name += fmt.Sprintf(".p%d", tier.Priority)
 			}
-			tiers = append(tiers, fmt.Sprintf("%s:%d", name, tier.Messages))
+			tiers = append(tiers, name+":"+countCell(tier.Messages, tier.Unknown))
 		}
-		fmt.Fprintf(table, "%s\t%s\t%d\t%d\t%s\t%d\t%s\t%s\n", safe(q.Name), ready, q.Consumers, q.Waiting(), held, q.Suspects.Messages, parked, strings.Join(tiers, " "))
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", safe(q.Name), ready, countCell(q.Consumers, q.Unknown),
+			countCell(q.Waiting(), q.WaitingUnknown()), held, countCell(q.Suspects.Messages, q.Suspects.Unknown), parked, strings.Join(tiers, " "))
 		if q.DLQ.Consumers > 0 {
 			notes = append(notes, fmt.Sprintf("Someone is reading %s, so its count may be off.", safe(q.DLQ.Name)))
 		}
@@ -88,13 +153,15 @@ func (a *app) printStatus(status deadletter.Status, catchAll string) error {
 		fmt.Fprintln(table, "\nLADDER\tWAITING\tHELD")
 	}
 	for _, rung := range status.Ladder {
-		fmt.Fprintf(table, "%s\t%d\t%d\n", safe(rung.Name), rung.Messages, rung.Held)
+		fmt.Fprintf(table, "%s\t%s\t%s\n", safe(rung.Name), countCell(rung.Messages, rung.Unknown), countCell(rung.Held, rung.HeldUnknown))
 	}
 	if n := status.CatchAll.Messages; n > 0 {
 		fmt.Fprintf(table, "\nThe catch-all has %s of no known queue: millpond dlq list %s\n", messages(n), safe(catchAll))
 	}
 	if status.Partial {
-		notes = append(notes, "This may be partial: AMQP shows no held messages or priorities, and only tiers with round delays.\nAdd --management-url for all of it, or --backoff for other delays.")
+		notes = append(notes, "This may be partial: AMQP shows no held messages, priorities or broker policies, and only tiers with round delays.\nAdd --management-url for all of it, or --backoff for other delays.")
+	} else if noStatistics {
+		notes = append(notes, "HELD needs the broker's statistics, which are off or do not cover every tier yet.")
 	}
 	err := table.Flush()
 	for _, note := range notes {

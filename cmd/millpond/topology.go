@@ -2,6 +2,8 @@ package main
 
 import (
 	"cmp"
+	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"math"
@@ -11,6 +13,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/spf13/cobra"
 
+	"github.com/millpond-go/millpond/internal/brokerpolicy"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/topology"
@@ -21,6 +24,7 @@ type planFlags struct {
 	priorities []uint
 	ladder     bool
 	exits      []string
+	vhost      string
 }
 
 func (a *app) topologyCommand() *cobra.Command {
@@ -38,18 +42,12 @@ the default policy's is used. The work queue itself is yours, and is not in the 
 			Example: "  millpond topology plan orders --backoff 5m,10m,15m\n  millpond topology plan orders --format mermaid",
 		}),
 		a.printPlanCommand(&p, "definitions", &cobra.Command{
-			Use: "export QUEUE...", Short: "Write a definitions file for someone who may declare",
+			Use: "export QUEUE...", Short: "Write a definitions file, shields included, for someone who may declare",
 			Example: "  millpond topology export orders --backoff 5m,10m --priority 5 --ladder > millpond.json\n  rabbitmqctl import_definitions millpond.json",
 		}),
-		a.usePlanCommand(&p, topology.Declare, "are in place", &cobra.Command{
-			Use: "apply QUEUE...", Short: "Declare what is missing; never change or delete anything",
-			Example: "  millpond topology apply orders --backoff 5m,10m,15m",
-		}),
-		a.usePlanCommand(&p, topology.Verify, "are as planned", &cobra.Command{
-			Use: "verify QUEUE...", Short: "Report what is missing or has other arguments",
-			Example: "  millpond topology verify orders --backoff 5m,10m,15m",
-		}))
+		a.applyCommand(&p), a.verifyCommand(&p))
 	flags := cmd.PersistentFlags()
+	flags.StringVar(&p.vhost, "vhost", "", "the `VHOST` to work on (default that of the broker's URL, or /)")
 	flags.UintSliceVar(&p.priorities, "priority", nil, "the `PRIORITIES` that messages have, besides 0")
 	flags.BoolVar(&p.ladder, "ladder", false, "add the ladder and each QUEUE's exit, for jitter, retry.After, retry.Snooze and delayed publishes")
 	flags.StringArrayVar(&p.exits, "exit", nil, "add the ladder and an exit for delayed publishes to `EXCHANGE:KEY`, or to :QUEUE; may be repeated")
@@ -94,13 +92,11 @@ func (a *app) plan(p *planFlags, queues []string) (topology.Plan, error) {
 }
 
 func (a *app) printPlanCommand(p *planFlags, format string, cmd *cobra.Command) *cobra.Command {
-	var vhost string
 	formats := []string{"text", "mermaid", "definitions"}
 	cmd.Args, cmd.ValidArgsFunction = cobra.MinimumNArgs(1), a.completeQueues
 	cmd.Flags().StringVar(&format, "format", format, "one of "+strings.Join(formats, ", "))
-	cmd.Flags().StringVar(&vhost, "vhost", "", "the `VHOST` of the definitions (default that of the broker's URL, or /)")
 	_ = cmd.RegisterFlagCompletionFunc("format", cobra.FixedCompletions(formats, cobra.ShellCompDirectiveNoFileComp))
-	cmd.RunE = func(_ *cobra.Command, queues []string) error {
+	cmd.RunE = func(cmd *cobra.Command, queues []string) error {
 		plan, err := a.plan(p, queues)
 		if err != nil {
 			return err
@@ -112,22 +108,31 @@ func (a *app) printPlanCommand(p *planFlags, format string, cmd *cobra.Command) 
 			_, err = fmt.Fprint(a.stdout, a.config.Scheme.Mermaid(plan, queues...))
 			return err
 		case "definitions":
-			return a.printDefinitions(plan, vhost)
+			return a.printDefinitions(cmd.Context(), p, plan, queues)
 		}
 		return usagef("--format is %q; use one of %s", format, strings.Join(formats, ", "))
 	}
 	return cmd
 }
 
-func (a *app) printDefinitions(plan topology.Plan, vhost string) error {
+func (a *app) printDefinitions(ctx context.Context, p *planFlags, plan topology.Plan, queues []string) error {
+	vhost := p.vhost
 	if vhost == "" {
-		uri, err := amqp091.ParseURI(cmp.Or(a.config.URL, "amqp://"))
-		if err != nil { // which may quote the password
-			return usagef("the broker URL is malformed, so its vhost is unknown; mend it, or give --vhost")
+		uri, err := link.ParseURL(cmp.Or(a.config.URL, "amqp://"))
+		if err != nil {
+			return usagef("%w; a malformed URL has no vhost, so mend it or give --vhost", err)
 		}
 		vhost = uri.Vhost
 	}
-	definitions, err := plan.Definitions(vhost)
+	scope := a.scope(plan, queues)
+	if len(plan.Exchanges) > 0 { // the ladder's
+		queues = append(slices.Clone(queues), cmp.Or(a.config.Scheme.Prefix, "millpond"))
+	}
+	shields, err := a.shieldsToExport(ctx, vhost, scope, queues)
+	if err != nil {
+		return err
+	}
+	definitions, err := plan.Definitions(vhost, shields...)
 	if err == nil {
 		_, err = safeJSON{a.stdout}.Write(append(definitions, '\n'))
 	}
@@ -154,29 +159,74 @@ func (a *app) printPlan(plan topology.Plan) error {
 	return table.Flush()
 }
 
-func (a *app) usePlanCommand(p *planFlags, use func(*amqp091.Connection, topology.Plan) error, outcome string, cmd *cobra.Command) *cobra.Command {
-	cmd.Args, cmd.ValidArgsFunction = cobra.MinimumNArgs(1), a.completeQueues
-	cmd.RunE = func(cmd *cobra.Command, queues []string) error {
-		plan, err := a.plan(p, queues)
-		if err != nil {
-			return err
-		}
-		if a.config.URL == "" {
-			return errNoBroker
-		}
-		l, err := link.Open(link.Config{URLs: []string{a.config.URL}}, "topology")
-		if err != nil {
-			return err
-		}
-		defer l.Close()
-		conn, err := l.Conn(cmd.Context())
-		if err == nil {
-			err = link.Do(cmd.Context(), func() error { return use(conn, plan) })
-		}
-		if err == nil {
-			_, err = fmt.Fprintf(a.stdout, "%d queues and %d exchanges %s.\n", len(plan.Queues), len(plan.Exchanges), outcome)
-		}
+func (a *app) applyCommand(p *planFlags) *cobra.Command {
+	var shieldOnly bool
+	cmd := &cobra.Command{
+		Use: "apply QUEUE...", Short: "Declare what is missing, and shield it from harmful broker policies",
+		Long: `Declare what is missing, and shield it from harmful broker policies.
+
+A shield is a policy of higher priority for Millpond's queues alone, which keeps the harmless
+keys of the one that it outranks. Setting it needs the management API and the policymaker tag.
+No queue, and no policy of yours, is changed or deleted.`,
+		Example: "  millpond topology apply orders --backoff 5m,10m,15m\n  millpond topology apply orders --shield-only",
+		Args:    cobra.MinimumNArgs(1), ValidArgsFunction: a.completeQueues,
+		RunE: func(cmd *cobra.Command, queues []string) error {
+			plan, err := a.plan(p, queues)
+			switch {
+			case err != nil:
+				return err
+			case shieldOnly && a.config.ManagementURL == "":
+				return usagef("a shield is set through the management API; set RABBITMQ_MANAGEMENT_URL or --management-url")
+			case shieldOnly:
+				return a.shield(cmd.Context(), p.vhost, a.scope(plan, queues), queues)
+			case a.config.URL == "":
+				return errNoBroker
+			}
+			// The shields come first, so that no new queue spends a moment without one.
+			shieldErr := a.shield(cmd.Context(), p.vhost, a.scope(plan, queues), nil)
+			return errors.Join(a.usePlan(cmd.Context(), p.vhost, plan, topology.DeclareAndAge, "are in place"), shieldErr)
+		},
+	}
+	cmd.Flags().BoolVar(&shieldOnly, "shield-only", false, "declare nothing, and set each QUEUE's shields even if nothing harms it yet")
+	return cmd
+}
+
+func (a *app) verifyCommand(p *planFlags) *cobra.Command {
+	return &cobra.Command{
+		Use: "verify QUEUE...", Short: "Report what is missing, has other arguments or is under a harmful broker policy",
+		Example: "  millpond topology verify orders --backoff 5m,10m,15m",
+		Args:    cobra.MinimumNArgs(1), ValidArgsFunction: a.completeQueues,
+		RunE: func(cmd *cobra.Command, queues []string) error {
+			plan, err := a.plan(p, queues)
+			if err != nil {
+				return err
+			}
+			return a.usePlan(cmd.Context(), p.vhost, plan, func(conn *amqp091.Connection, plan topology.Plan) error {
+				return errors.Join(topology.Verify(conn, plan), a.checkPolicies(cmd.Context(), p.vhost, a.scope(plan, queues)))
+			}, "are as planned")
+		},
+	}
+}
+
+func (a *app) scope(plan topology.Plan, queues []string) brokerpolicy.Scope {
+	return brokerpolicy.Scope{Scheme: a.config.Scheme, WorkQueues: queues, Planned: plan.Queues}
+}
+
+func (a *app) usePlan(ctx context.Context, vhost string, plan topology.Plan, use func(*amqp091.Connection, topology.Plan) error, outcome string) error {
+	if a.config.URL == "" {
+		return errNoBroker
+	}
+	l, err := link.Open(link.Config{URLs: []string{a.config.URL}, AMQP: amqp091.Config{Vhost: vhost}}, "topology")
+	if err != nil {
 		return err
 	}
-	return cmd
+	defer l.Close()
+	conn, err := l.Conn(ctx)
+	if err == nil {
+		err = link.Do(ctx, func() error { return use(conn, plan) })
+	}
+	if err == nil {
+		_, err = fmt.Fprintf(a.stdout, "%d queues and %d exchanges %s.\n", len(plan.Queues), len(plan.Exchanges), outcome)
+	}
+	return err
 }

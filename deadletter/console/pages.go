@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/topology"
 )
 
 const maxGroupsShown = 50
@@ -30,14 +31,21 @@ func (c *Console) showOverview(w http.ResponseWriter, r *http.Request) error {
 		Delayed, Strays int
 		CatchAll        selection
 		Partial         bool
+		SharedUnknown   []string
+		Harm            *topology.PolicyError
 		Err             error
-	}{Partial: status.Partial, Err: err}
+	}{Partial: status.Partial, Harm: status.Harm, Err: err}
 	if err == nil {
 		for _, queue := range status.Queues {
 			page.Flows = append(page.Flows, c.flowOf(queue))
 		}
 		for _, rung := range status.Ladder {
 			page.Delayed += rung.Messages + rung.Held
+		}
+		for _, shared := range slices.Concat(status.Ladder, []deadletter.Depth{status.CatchAll}) {
+			if shared.Unknown {
+				page.SharedUnknown = append(page.SharedUnknown, shared.Name)
+			}
 		}
 	}
 	// Trouble first, but in an order that holds still while the counts move.
@@ -51,13 +59,14 @@ func (c *Console) showOverview(w http.ResponseWriter, r *http.Request) error {
 // liveFlow has no flow for the catch-all queue, which has no work queue or tiers.
 type liveFlow struct {
 	Flow *flow
+	Harm *topology.PolicyError
 	Err  error
 }
 
 func (c *Console) liveFlow(ctx context.Context, s selection) liveFlow {
 	status, err := c.status(ctx)
 	if queue, found := find(status, s.Queue); found && err == nil {
-		return liveFlow{Flow: new(c.flowOf(queue))}
+		return liveFlow{Flow: new(c.flowOf(queue)), Harm: status.Harm}
 	}
 	return liveFlow{Err: err}
 }

@@ -21,7 +21,7 @@ import (
 var files embed.FS
 
 var templates = template.Must(template.New("").Funcs(template.FuncMap{
-	"number": number, "plural": plural, "size": size, "ago": ago, "stamp": stamp, "clip": clip, "delay": span.Format,
+	"number": number, "count": count, "plural": plural, "size": size, "ago": ago, "stamp": stamp, "clip": clip, "delay": span.Format,
 }).ParseFS(files, "templates/*.html"))
 
 func (c *Console) show(w http.ResponseWriter, name string, s selection, page any) error {
@@ -56,6 +56,13 @@ func sendAsset(w http.ResponseWriter, name string) error {
 }
 
 func number(n int) string { return textmessage.NewPrinter(language.English).Sprint(n) }
+
+func count(n int, unknown bool) string {
+	if unknown {
+		return "?"
+	}
+	return number(n)
+}
 
 func plural(n int, noun string) string {
 	if n != 1 {

@@ -18,8 +18,9 @@ import (
 
 const defaultDialTimeout = 10 * time.Second
 
-// parse never quotes the URL or passes on the library's error, as both hold the password.
-func parse(url string) (amqp091.URI, error) {
+// ParseURL never quotes the URL or passes on the library's error, as both hold the password.
+func ParseURL(url string) (amqp091.URI, error) {
+	url = strings.TrimSpace(url)
 	const encodingHint = "percent-encode any of @ : / ? # % or space in the user name, password or vhost"
 	scheme, rest, _ := strings.Cut(url, "://")
 	if !strings.EqualFold(scheme, "amqp") && !strings.EqualFold(scheme, "amqps") {
@@ -36,9 +37,16 @@ func parse(url string) (amqp091.URI, error) {
 	return uri, nil
 }
 
+// SameBroker reports whether two URLs have one host and port, whatever their vhosts and logins.
+func SameBroker(a, b string) bool {
+	first, firstErr := ParseURL(a)
+	second, secondErr := ParseURL(b)
+	return firstErr == nil && secondErr == nil && strings.EqualFold(first.Host, second.Host) && first.Port == second.Port
+}
+
 // dial connects once. The connection lasts no longer than ctx.
 func dial(ctx context.Context, url string, config amqp091.Config, name string) (*amqp091.Connection, error) {
-	uri, err := parse(url)
+	uri, err := ParseURL(url)
 	if err != nil {
 		return nil, err
 	}

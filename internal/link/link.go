@@ -73,7 +73,7 @@ func Open(config Config, name string) (*Link, error) {
 		return nil, errors.New("no broker URL was given")
 	}
 	for _, url := range config.URLs {
-		if _, err := parse(strings.TrimSpace(url)); err != nil {
+		if _, err := ParseURL(url); err != nil {
 			return nil, err
 		}
 	}
@@ -144,6 +144,7 @@ func (l *Link) dialEach() (*amqp091.Connection, error) {
 		if err == nil {
 			l.version.Store(new(versionOf(conn.Properties)))
 			go l.followAlarms(conn, conn.NotifyBlocked(make(chan amqp091.Blocking, 1)))
+			go l.explainClose(conn.NotifyClose(make(chan *amqp091.Error, 1)))
 			return conn, nil
 		}
 		errs = append(errs, err)
@@ -160,6 +161,16 @@ func (l *Link) followAlarms(conn *amqp091.Connection, alarms <-chan amqp091.Bloc
 		}
 		l.alarmed.Store(conn)
 		l.config.Logger.Warn("RabbitMQ has blocked publishing; messages that need a copy stay unacknowledged until it ends", "reason", alarm.Reason)
+	}
+}
+
+// explainClose names the cause when the client library hangs up on a header. It says only "invalid field".
+func (l *Link) explainClose(closed <-chan *amqp091.Error) {
+	if why := <-closed; why != nil && why.Code == amqp091.FrameError && strings.Contains(why.Reason, amqp091.ErrSyntax.Reason) {
+		l.config.Logger.Error("a message has a header that the Go AMQP client cannot read, and stops its queue. "+
+			"The usual cause is an integer past 32 bits from py-amqp (Celery, Kombu), tagged 'L', in a classic queue on RabbitMQ 3.10. "+
+			"Move that message with the management UI, and send the number as a string, use a quorum queue or upgrade RabbitMQ",
+			"connection", l.name, "error", why)
 	}
 }
 
@@ -189,7 +200,7 @@ func (l *Link) Close() {
 
 // VHost is the virtual host of a link from [Open].
 func (l *Link) VHost() string {
-	uri, _ := parse(strings.TrimSpace(l.config.URLs[0]))
+	uri, _ := ParseURL(l.config.URLs[0])
 	return cmp.Or(l.config.AMQP.Vhost, uri.Vhost)
 }
 
