@@ -15,8 +15,13 @@ import (
 
 const policiesUnchecked = "Broker policies were not checked; add --management-url."
 
-func (a *app) management(vhost string) (*management.Client, error) {
-	return management.New(a.config.ManagementURL, cmp.Or(a.config.URL, "amqp://"), amqp091.Config{Vhost: vhost})
+func (a *app) readPolicies(ctx context.Context, vhost string, scope brokerpolicy.Scope) (*brokerpolicy.Survey, *management.Client, error) {
+	api, err := management.New(a.config.ManagementURL, cmp.Or(a.config.URL, "amqp://"), amqp091.Config{Vhost: vhost})
+	if err != nil {
+		return nil, nil, err
+	}
+	survey, err := brokerpolicy.Read(ctx, api, scope)
+	return survey, api, err
 }
 
 // checkPolicies returns a topology.PolicyError for any policy that harms the queues.
@@ -25,11 +30,7 @@ func (a *app) checkPolicies(ctx context.Context, vhost string, scope brokerpolic
 		fmt.Fprintln(a.stderr, policiesUnchecked)
 		return nil
 	}
-	api, err := a.management(vhost)
-	if err != nil {
-		return err
-	}
-	survey, err := brokerpolicy.Read(ctx, api, scope)
+	survey, _, err := a.readPolicies(ctx, vhost, scope)
 	if err != nil {
 		return err
 	}
@@ -45,11 +46,7 @@ func (a *app) shield(ctx context.Context, vhost string, scope brokerpolicy.Scope
 	if a.config.ManagementURL == "" {
 		return a.checkPolicies(ctx, vhost, scope)
 	}
-	api, err := a.management(vhost)
-	if err != nil {
-		return err
-	}
-	survey, err := brokerpolicy.Read(ctx, api, scope)
+	survey, api, err := a.readPolicies(ctx, vhost, scope)
 	if err != nil {
 		return err
 	}
@@ -68,11 +65,7 @@ func (a *app) shield(ctx context.Context, vhost string, scope brokerpolicy.Scope
 func (a *app) shieldsToExport(ctx context.Context, vhost string, scope brokerpolicy.Scope, always []string) ([]topology.BrokerPolicy, error) {
 	survey := brokerpolicy.Offline(scope)
 	if a.config.ManagementURL != "" {
-		api, err := a.management(vhost)
-		if err != nil {
-			return nil, err
-		}
-		switch read, err := brokerpolicy.Read(ctx, api, scope); {
+		switch read, _, err := a.readPolicies(ctx, vhost, scope); {
 		case err == nil:
 			survey = read
 		case !errors.Is(err, management.ErrNotFound): // a vhost that is yet to be made has no policies
