@@ -117,6 +117,7 @@ func TestANewProcessHoldsNoAckForAnOldTier(t *testing.T) {
 		r.Handle(1, failAlways)
 		r.Send(queue, "job")
 		r.Await(delivery.Retried, 1)
+		require.NoError(t, r.Router.Close()) // which waits for the ack
 		return time.Since(start)
 	}
 	assert.GreaterOrEqual(t, firstRetry(), quorum.SafeAge)

@@ -1,7 +1,9 @@
 package millpond
 
 import (
+	"cmp"
 	"log/slog"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 
@@ -35,7 +37,7 @@ type Config struct {
 	// It is called concurrently, before the ack, so it should be quick. A short retry's
 	// own outcome can overtake the report that sent it to wait.
 	OnOutcome func(Outcome)
-	// Logger gets a line for each retry and each parking. Nil means slog.Default().
+	// Logger gets the first line of each kind, such as a retry, and then counts. Nil means slog.Default().
 	Logger *slog.Logger
 }
 
@@ -46,6 +48,9 @@ type Policy struct {
 	Dedup  dedup.Config
 	Poison poison.Config
 	Brake  brake.Config
+	// Timeout cancels the context of a call that has run this long. The error that the call then
+	// returns is a failure like any other, and matches [ErrTimeout]. Zero means none, as does [NoTimeout].
+	Timeout time.Duration `json:",omitzero" yaml:",omitempty"`
 	// Skip leaves the handler alone. It is the one field that is not inherited, so that
 	// Default can skip all but the handlers that are named.
 	Skip bool
@@ -54,7 +59,8 @@ type Policy struct {
 func (p Policy) or(parent Policy) Policy {
 	return Policy{
 		Retry: p.Retry.Or(parent.Retry), Dedup: p.Dedup.Or(parent.Dedup),
-		Poison: p.Poison.Or(parent.Poison), Brake: p.Brake.Or(parent.Brake), Skip: p.Skip,
+		Poison: p.Poison.Or(parent.Poison), Brake: p.Brake.Or(parent.Brake),
+		Timeout: cmp.Or(p.Timeout, parent.Timeout), Skip: p.Skip,
 	}
 }
 

@@ -137,6 +137,8 @@ func TestBrokerFaults(t *testing.T) {
 		r.Await(delivery.Handled, 1)
 	})
 
+	t.Run("jobs near and past the consumer timeout", func(t *testing.T) { testConsumerTimeout(t, broker) })
+
 	t.Run("killed under load, with a transient queue gone afterwards", func(t *testing.T) {
 		r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(broker.URL(), "quorum"), Default: withSteps(200 * ms)})
 		r.Router.AddConsumerHandler("transient", r.Queue+"-t", r.Subscriber(millpond.SubscriberConfig{AMQP: amqp.NewNonDurablePubSubConfig(r.URL, amqp.GenerateQueueNameTopicName)}), failOnce)

@@ -85,7 +85,7 @@ func TestAMessageThatKillsTheProcessIsParkedAndItsNeighboursAreHandled(t *testin
 			assert.Subset(t, strings.Fields(handled.String()), append(numbered(20), "before"))
 		}, rig.Patience, rig.Tick)
 		stop()
-		assert.Equal(t, 5, <-crashes)
+		assert.Equal(t, 6, <-crashes)
 		parked := testenv.Take(t, r.URL, r.Queue+".dlq")
 		assert.Equal(t, "killer", string(parked.Body))
 		assert.Contains(t, parked.Headers["reason_poisoned"], "while this message ran alone")

@@ -2,6 +2,7 @@ package millpond_test
 
 import (
 	"errors"
+	"maps"
 	"strings"
 	"testing"
 	"time"
@@ -245,6 +246,6 @@ func TestStockWatermillPeersInteroperateBothWays(t *testing.T) {
 
 	got := <-out
 	got.Ack()
-	delete(got.Metadata, delivery.CauseKey)
+	maps.DeleteFunc(got.Metadata, func(key, _ string) bool { return strings.HasPrefix(key, delivery.CauseKey) })
 	assert.True(t, sent.Equals(got), "got %+v", got)
 }

@@ -2,6 +2,7 @@ package millpond_test
 
 import (
 	"context"
+	"errors"
 	"sync/atomic"
 	"testing"
 	"time"
@@ -106,11 +107,24 @@ func afterPause(err error) <-chan error {
 	return done
 }
 
-func TestAnOutputThatCannotBePublishedBacksOffAndIsNotDeduplicatedAway(t *testing.T) {
+// failsTwice is a publisher that is not the pond's.
+type failsTwice struct {
+	message.Publisher
+	calls atomic.Int32
+}
+
+func (p *failsTwice) Publish(topic string, messages ...*message.Message) error {
+	if p.calls.Add(1) <= 2 {
+		return errors.New("the other broker is down")
+	}
+	return p.Publisher.Publish(topic, messages...)
+}
+
+func TestAnOutputThatAnotherPublisherFailsBacksOffAndIsNotDeduplicatedAway(t *testing.T) {
 	testUnpublishableOutput(t)
 }
 
-func TestAnOutputThatCannotBePublishedIsRetriedEvenBehindInstantAck(t *testing.T) {
+func TestAnOutputThatAnotherPublisherFailsIsRetriedEvenBehindInstantAck(t *testing.T) {
 	testUnpublishableOutput(t, middleware.InstantAck)
 }
 
@@ -120,11 +134,11 @@ func testUnpublishableOutput(t *testing.T, outer ...message.HandlerMiddleware) {
 		policy := withSteps(100*ms, 200*ms, time.Hour)
 		policy.Dedup.Store = dedup.NewMemoryStore(0)
 		r := rig.New(t, millpond.Config{AMQP: config, Default: policy}, outer...)
+		r.Router.AddPlugin(r.Plugin)
+		declare(t, r, r.Queue+"-out", nil)
 		var calls rig.Calls
-		r.Router.AddHandler("handler", r.Queue, subscribe(r, config), r.Queue+"-out", r.Publisher(), func(msg *message.Message) ([]*message.Message, error) {
-			if calls.Add(msg) == 3 {
-				declare(t, r, r.Queue+"-out", nil)
-			}
+		r.Router.AddHandler("handler", r.Queue, subscribe(r, config), r.Queue+"-out", &failsTwice{Publisher: r.Publisher()}, func(msg *message.Message) ([]*message.Message, error) {
+			calls.Add(msg)
 			return []*message.Message{message.NewMessage("out", []byte("receipt"))}, nil
 		})
 		r.Run()
@@ -132,6 +146,7 @@ func testUnpublishableOutput(t *testing.T, outer ...message.HandlerMiddleware) {
 
 		r.Await(delivery.Handled, 1)
 		calls.AssertGaps(t, "job", 100*ms, 200*ms)
+		assert.ErrorContains(t, r.Await(delivery.Retried, 2)[0].Err, "the other broker is down")
 		r.AwaitDepth(r.Queue+"-out", 1)
 	})
 }

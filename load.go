@@ -1,7 +1,9 @@
 package millpond
 
 import (
+	"cmp"
 	"fmt"
+	"time"
 
 	"github.com/millpond-go/millpond/internal/setting"
 	"github.com/millpond-go/millpond/middleware/brake"
@@ -31,15 +33,17 @@ func (p *Policy) UnmarshalJSON(data []byte) error { return setting.FromJSON(data
 // UnmarshalYAML is [Policy.UnmarshalJSON] for the YAML libraries.
 func (p *Policy) UnmarshalYAML(decode func(any) error) error {
 	text := struct {
-		Retry  retry.Config
-		Dedup  dedup.Config
-		Poison poison.Config
-		Brake  brake.Config
-		Skip   bool
+		Retry   retry.Config
+		Dedup   dedup.Config
+		Poison  poison.Config
+		Brake   brake.Config
+		Timeout setting.Optional[time.Duration]
+		Skip    bool
 	}{Retry: p.Retry, Dedup: p.Dedup, Poison: p.Poison, Brake: p.Brake, Skip: p.Skip}
 	if err := decode(&text); err != nil {
 		return err
 	}
 	p.Retry, p.Dedup, p.Poison, p.Brake, p.Skip = text.Retry, text.Dedup, text.Poison, text.Brake, text.Skip
+	p.Timeout = cmp.Or(text.Timeout.Get(NoTimeout), p.Timeout)
 	return nil
 }

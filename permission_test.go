@@ -33,9 +33,11 @@ func TestALoginThatCannotSendCopiesIsRefusedAtSubscription(t *testing.T) {
 	login := loginWith(t, testenv.AMQPURL(t), testenv.Name(t), permissions{Configure: ".*", Write: "^t", Read: ".*"})
 	r := rig.New(t, millpond.Config{AMQP: amqp.NewDurableQueueConfig(login)})
 
-	err := subscribeStock(t, r)
-	assert.ErrorIs(t, err, rabbitmq.ErrPermission)
-	assert.ErrorContains(t, err, `add amq\.default to its write pattern`)
+	_, ours := r.Subscriber(millpond.SubscriberConfig{}).Subscribe(t.Context(), r.Queue)
+	for _, err := range []error{ours, subscribeStock(t, r)} {
+		assert.ErrorIs(t, err, rabbitmq.ErrPermission)
+		assert.ErrorContains(t, err, `add amq\.default to its write pattern`)
+	}
 }
 
 func TestAPublisherNeedsNoAccessToTheDefaultExchange(t *testing.T) {

@@ -1,16 +1,20 @@
 package millpond
 
 import (
-	"context"
+	"cmp"
 	"errors"
 	"fmt"
+	"log/slog"
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/logcount"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -23,6 +27,8 @@ import (
 type Policies struct {
 	config Config
 	report func(Outcome)
+	inUse  atomic.Bool
+	logs   *logcount.Handler
 
 	mu      sync.Mutex
 	chains  map[string]*chain
@@ -37,7 +43,9 @@ type chain struct {
 
 // NewPolicies checks config's policies, and names the handler, field, value and fix of each fault.
 func NewPolicies(config Config) (*Policies, error) {
-	p := &Policies{config: config, report: newReporter(config), chains: map[string]*chain{}, checked: map[string]bool{}}
+	logs := logcount.New(cmp.Or(config.Logger, slog.Default()).Handler())
+	config.Logger = slog.New(logs)
+	p := &Policies{config: config, logs: logs, report: newReporter(config), chains: map[string]*chain{}, checked: map[string]bool{}}
 	if _, err := p.newChain("", config.Default); err != nil {
 		return nil, fmt.Errorf("policy Default: %w", err)
 	}
@@ -58,6 +66,7 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 	poisoner, poisonErr := poison.New(policy.Poison)
 	retrier, retryErr := retry.New(policy.Retry)
 	deduplicator, dedupErr := dedup.New(policy.Dedup)
+	limitTime, timeoutErr := newTimeout(policy.Timeout)
 	handlerBrake, brakeErr := brake.New(policy.Brake, func(outcome Outcome) {
 		outcome.Handler = handler
 		p.report(outcome)
@@ -65,10 +74,10 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 	if _, hasExchange := p.config.AMQP.Queue.Arguments["x-dead-letter-exchange"]; policy.Poison.Action == poison.Reject && !hasExchange {
 		poisonErr = errors.New("Poison.Action is Reject, but AMQP.Queue.Arguments has no x-dead-letter-exchange; add it, or use poison.RejectTo where a broker policy or a subscriber's own config sets the exchange")
 	}
-	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr); err != nil || policy.Skip {
+	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr, timeoutErr); err != nil || policy.Skip {
 		return &chain{}, err
 	}
-	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, deduplicator}, handlerBrake}, nil
+	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, deduplicator, limitTime}, handlerBrake}, nil
 }
 
 func (p *Policies) chain(handler string) *chain {
@@ -89,35 +98,39 @@ func (p *Policies) certainTiers() []time.Duration {
 	return p.config.Default.Retry.Tiers()
 }
 
-type appliedKey struct{}
-
-// Middleware runs next under its handler's policy, if the message has a [delivery.Delivery].
+// Middleware runs next under its handler's policy, if the message is from one of the pond's subscribers.
 func (p *Policies) Middleware(next message.HandlerFunc) message.HandlerFunc {
-	var nested sync.Map // handler name → message.HandlerFunc
+	p.inUse.Store(true)
+	type binding struct {
+		sub     *scheduler.Subscription
+		handler message.HandlerFunc
+	}
+	var bound atomic.Pointer[binding] // the router calls Middleware once for each handler
 	return func(msg *message.Message) ([]*message.Message, error) {
-		ctx := msg.Context()
-		d := delivery.Of(msg)
-		if d == nil || ctx.Value(appliedKey{}) == d { // added to both the router and the handler
+		d := scheduler.Of(msg)
+		if d == nil || d.Applying == p { // added to both the router and the handler
 			return next(msg)
 		}
-		name := message.HandlerNameFromCtx(ctx)
-		handler, ok := nested.Load(name)
-		if !ok {
-			handler, _ = nested.LoadOrStore(name, p.chain(name).around(next))
+		b := bound.Load()
+		if b == nil || b.sub != d.Subscription {
+			b = &binding{d.Subscription, p.chain(d.Subscription.Handler()).around(next)}
+			bound.Store(b)
 		}
-		return handler.(message.HandlerFunc)(msg)
+		d.Applying = p
+		defer func() { d.Applying = nil }()
+		return b.handler(msg)
 	}
 }
 
-func (c *chain) around(next message.HandlerFunc) message.HandlerFunc {
-	if len(c.outsideIn) == 0 {
-		return next
+// Of returns a handler's middlewares, or nil if it is skipped or no router has the pond's.
+func (p *Policies) Of(handler string) message.HandlerMiddleware {
+	if c := p.chain(handler); p.inUse.Load() && len(c.outsideIn) > 0 {
+		return c.around
 	}
-	var handler message.HandlerFunc = func(msg *message.Message) ([]*message.Message, error) {
-		ctx := msg.Context()
-		msg.SetContext(context.WithValue(ctx, appliedKey{}, delivery.From(ctx)))
-		return next(msg)
-	}
+	return nil
+}
+
+func (c *chain) around(handler message.HandlerFunc) message.HandlerFunc {
 	for _, middleware := range slices.Backward(c.outsideIn) {
 		handler = middleware(handler)
 	}
@@ -126,7 +139,14 @@ func (c *chain) around(next message.HandlerFunc) message.HandlerFunc {
 
 // Plugin is a message.RouterPlugin. It stops the router from starting if Config.Handlers
 // has a name that none of its handlers has, as that policy would silently not apply.
+// It also lets the pond hear the error of any publisher that fails a handler's outputs.
 func (p *Policies) Plugin(router *message.Router) error {
+	router.AddPublisherDecorators(func(pub message.Publisher) (message.Publisher, error) {
+		if pub == nil {
+			return nil, nil
+		}
+		return delivery.StampCauses(pub), nil
+	})
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	for name := range router.Handlers() {
@@ -146,11 +166,11 @@ func (p *Policies) noSuchHandler() error {
 }
 
 // Pause stops a handler from fetching until [Policies.Resume]. Running calls finish, and
-// what was already fetched is put off with no retry spent. A wrong name is an error once
+// what was already fetched keeps its place in the queue. A wrong name is an error once
 // [Policies.Plugin] has run.
 func (p *Policies) Pause(handler string) error { return p.withBrake(handler, (*brake.Brake).Pause) }
 
-// Resume undoes [Policies.Pause], or opens a brake that closed by itself.
+// Resume undoes [Policies.Pause], or releases a brake that engaged by itself.
 func (p *Policies) Resume(handler string) error { return p.withBrake(handler, (*brake.Brake).Resume) }
 
 func (p *Policies) withBrake(handler string, use func(*brake.Brake)) error {
@@ -173,3 +193,9 @@ func (p *Policies) withBrake(handler string, use func(*brake.Brake)) error {
 
 // Report logs an outcome and passes it to Config.OnOutcome. It is for a transport to call.
 func (p *Policies) Report(outcome Outcome) { p.report(outcome) }
+
+// Logger returns Config.Logger with repeated lines counted. It is for a transport to log to.
+func (p *Policies) Logger() *slog.Logger { return p.config.Logger }
+
+// Close writes the log's outstanding counts. A transport calls it when all else has ended.
+func (p *Policies) Close() { p.logs.Close() }

@@ -3,11 +3,15 @@ package millpond
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/health"
+	"github.com/millpond-go/millpond/internal/amqpconfig"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/rabbitmq"
 )
@@ -27,6 +31,7 @@ type Pond struct {
 type Subscriber interface {
 	message.Subscriber
 	message.SubscribeInitializer
+	IsConnected() bool
 }
 
 // New checks config and connects to the broker. No error holds the password.
@@ -41,6 +46,7 @@ func New(config Config) (*Pond, error) {
 	}
 	p := &Pond{config: config, policies: policies, clients: map[amqp.ConnectionConfig]*rabbitmq.Client{}}
 	if p.home, err = p.client(config.AMQP.Connection); err != nil {
+		policies.Close()
 		return nil, err
 	}
 	if p.publisher, err = p.NewPublisher(PublisherConfig{}); err != nil {
@@ -64,6 +70,21 @@ func (p *Pond) Pause(handler string) error { return p.policies.Pause(handler) }
 
 // Resume lets a paused handler fetch again.
 func (p *Pond) Resume(handler string) error { return p.policies.Resume(handler) }
+
+// Health returns the state of the pond's connections and subscriptions, without waiting for the
+// broker. [health.Readiness] and [health.Liveness] serve it to probes.
+func (p *Pond) Health() health.Report {
+	p.mu.Lock()
+	clients := slices.Collect(maps.Values(p.clients))
+	p.mu.Unlock()
+	report := health.Report{Connected: len(clients) > 0}
+	for _, client := range clients {
+		part := client.Health()
+		report.Connected = report.Connected && part.Connected
+		report.Subscriptions = append(report.Subscriptions, part.Subscriptions...)
+	}
+	return report
+}
 
 // Publisher returns the pond's publisher. Its success means confirmed and routed, and it
 // honours Watermill's delay metadata; see [rabbitmq.Publisher].
@@ -100,6 +121,7 @@ func (p *Pond) Adapt(config amqp.Config) (amqp.Config, error) {
 
 // Close closes the pond's subscribers, which waits for their running handlers, and then its connections.
 func (p *Pond) Close() error {
+	defer p.policies.Close()
 	p.mu.Lock()
 	clients := p.clients
 	p.clients = nil
@@ -119,9 +141,7 @@ func (p *Pond) Close() error {
 // resolve fills in what config leaves to the pond, and returns the client of its broker.
 func (p *Pond) resolve(config *amqp.Config) (*rabbitmq.Client, error) {
 	home := p.config.AMQP
-	if config.Marshaler == nil && config.Exchange.GenerateName == nil && config.Queue.GenerateName == nil && config.Connection.AmqpURI == "" {
-		*config = home
-	}
+	*config = amqpconfig.Or(*config, home)
 	if config.Connection.AmqpURI == "" || config.Connection.AmqpURI == home.Connection.AmqpURI && config.Connection.TLSConfig == nil && config.Connection.AmqpConfig == nil {
 		config.Connection = home.Connection
 	}
@@ -137,7 +157,7 @@ func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error
 	if client := p.clients[connection]; client != nil {
 		return client, nil
 	}
-	config := rabbitmq.Config{Connection: connection, Scheme: p.config.Scheme, OnOutcome: p.policies.Report, Logger: p.config.Logger}
+	config := rabbitmq.Config{Connection: connection, Scheme: p.config.Scheme, OnOutcome: p.policies.Report, PolicyOf: p.policies.Of, Logger: p.policies.Logger()}
 	if connection.AmqpURI == p.config.AMQP.Connection.AmqpURI {
 		config.FailoverURLs = p.config.FailoverURLs
 	}

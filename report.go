@@ -1,29 +1,28 @@
 package millpond
 
 import (
-	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
 
-	"github.com/millpond-go/millpond/internal/logcount"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
 // Other kinds are routine or asked for, and are logged at debug level.
 var logLevels = map[delivery.Kind]slog.Level{
-	delivery.Retried:   slog.LevelInfo,
-	delivery.Duplicate: slog.LevelInfo,
-	delivery.Resumed:   slog.LevelInfo,
-	delivery.PutOff:    slog.LevelWarn,
-	delivery.Requeued:  slog.LevelWarn,
-	delivery.Paused:    slog.LevelWarn,
-	delivery.Parked:    slog.LevelError,
-	delivery.Rejected:  slog.LevelError,
+	delivery.Retried:      slog.LevelInfo,
+	delivery.Duplicate:    slog.LevelInfo,
+	delivery.Resumed:      slog.LevelInfo,
+	delivery.PutOff:       slog.LevelWarn,
+	delivery.Requeued:     slog.LevelWarn,
+	delivery.Paused:       slog.LevelWarn,
+	delivery.Parked:       slog.LevelError,
+	delivery.OutputParked: slog.LevelError,
+	delivery.Rejected:     slog.LevelError,
 }
 
 func newReporter(config Config) func(Outcome) {
-	logger := slog.New(logcount.New(cmp.Or(config.Logger, slog.Default()).Handler()))
+	logger := config.Logger
 	return func(outcome Outcome) {
 		if outcome.Kind != delivery.Handled {
 			logOutcome(logger, outcome)

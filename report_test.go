@@ -12,7 +12,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/millpondtest"
 )
 
@@ -47,4 +49,15 @@ func TestTheDefaultLogCountsRetriesAndDuplicatesWhileTheHookHearsEach(t *testing
 		assert.Regexp(t, `INFO msg="millpond: retried" handler=billing queue=orders .* repeats=199\n`, logs.String())
 		assert.Regexp(t, `INFO msg="millpond: duplicate" handler=billing queue=orders .* repeats=198\n`, logs.String())
 	})
+}
+
+func TestCloseWritesTheOutstandingCounts(t *testing.T) {
+	t.Parallel()
+	var logs logBuffer
+	r := rig.New(t, millpond.Config{Default: withSteps(time.Hour), Logger: logs.logger()})
+	r.Handle(1, failAlways)
+	r.Send(r.Queue, "a", "b", "c")
+	r.Await(delivery.Retried, 3)
+	require.NoError(t, r.Close())
+	assert.Regexp(t, `msg="millpond: retried" .* repeats=[12]\n`, logs.String())
 }

@@ -104,7 +104,7 @@ func TestAJobThatOutlastsEveryCleanShutdownIsNeverParked(t *testing.T) {
 		r := rig.New(t, millpond.Config{AMQP: config})
 		declare(t, r, r.Queue, config.Queue.Arguments)
 		r.Send(r.Queue, "long job")
-		for range 6 { // one more than the crashes that park a message
+		for range 7 { // one more than the crashes that park a message
 			subscriber := r.Subscriber(millpond.SubscriberConfig{DrainTimeout: 10 * ms})
 			messages, err := subscriber.Subscribe(t.Context(), r.Queue)
 			require.NoError(t, err)

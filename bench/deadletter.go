@@ -13,6 +13,7 @@ import (
 
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/console"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -25,7 +26,7 @@ func newParked(n int) (queue string, remove func()) {
 	for i, msg := range messages {
 		cause := fmt.Errorf("%s for order %d", []string{"timeout", "card declined", "no stock"}[i%3], i)
 		record := delivery.Record{Queue: queue, Retries: 5, Handler: "billing", Reason: cause.Error(), Parked: time.Now()}
-		delivery.WithRecord(msg, record.Failed(cause))
+		scheduler.WithRecord(msg, scheduler.WithFailure(record, cause))
 	}
 	fill(scheme.DLQ(queue).Name, messages)
 	return queue, remove

@@ -17,6 +17,7 @@ import (
 	"github.com/millpond-go/millpond/internal/digest"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/management"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -138,7 +139,7 @@ func (d *detour) emptyStandIn(ctx context.Context, name string) error {
 	_, err = d.client.Foreign(name).run(ctx, job{removes: true, act: func(page []Message) (done []int, err error) {
 		copies := make([]confirm.Message, len(page))
 		for i, m := range page {
-			record := wire.Resume(&m.stored, name)
+			record := scheduler.Resume(name, wire.Lookup(m.stored.Headers)).Record
 			record.Queue, record.Reason, record.Parked = name, "it was due, but its queue was missing", time.Now()
 			copies[i] = confirm.Message{RoutingKey: d.client.config.Scheme.CatchAll().Name, Publishing: wire.Copy(wire.Original(m.stored, name), record)}
 			if err := wire.Check(copies[i].Publishing, wire.ParkedBudget(b.frameSize)); err != nil {

@@ -12,6 +12,7 @@ import (
 
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -79,7 +80,7 @@ func (y *yard) publish(queue string, messages ...amqp091.Publishing) {
 
 func (y *yard) parked(d amqp091.Delivery, handler, reason string) amqp091.Publishing {
 	record := delivery.Record{Queue: y.queue, Retries: 3, Reason: reason, Handler: handler, Parked: time.Now()}
-	return wire.Copy(d, record.Failed(errors.New(reason)))
+	return wire.Copy(d, scheduler.WithFailure(record, errors.New(reason)))
 }
 
 // park parks messages with the bodies 0 to n-1. Every third has timed out.

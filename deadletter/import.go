@@ -5,14 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/archive"
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
-	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -137,12 +135,7 @@ func (s *Source) prepare(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	plan := topology.Plan{Queues: []topology.Queue{s.dlq}}
-	if err := topology.Declare(conn, plan); err != nil {
-		return err
-	}
-	time.Sleep(quorum.SafeAge)
-	return topology.Exists(conn, plan)
+	return topology.DeclareAndAge(conn, topology.Plan{Queues: []topology.Queue{s.dlq}})
 }
 
 func (s *Source) add(ctx context.Context, b *broker, page importPage) (added int, err error) {

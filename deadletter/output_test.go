@@ -14,6 +14,7 @@ import (
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/rabbitmq"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -38,7 +39,7 @@ func TestAnOutputReachesItsDestinationAsTheMessageItWas(t *testing.T) {
 	assert.Equal(t, []any{true, y.queue, topology.Destination{Exchange: "amq.direct", RoutingKey: event.RoutingKey}}, []any{first.Output, first.Queue, to})
 
 	_, err = source.Replay(t.Context(), everything, deadletter.ReplayOptions{})
-	assert.ErrorIs(t, err, delivery.ErrUnroutable)
+	assert.ErrorIs(t, err, rabbitmq.ErrUnroutable)
 	assert.ErrorContains(t, err, event.RoutingKey)
 
 	var file bytes.Buffer

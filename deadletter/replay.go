@@ -13,6 +13,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/topology"
@@ -123,7 +124,7 @@ func (r *replay) page(ctx context.Context, matches []Message) (done []int, err e
 			return done, err
 		}
 		for i, failure := range r.send(ctx, copies[:n]) {
-			m, unroutable := &matches[places[i]], errors.Is(failure, delivery.ErrUnroutable)
+			m, unroutable := &matches[places[i]], errors.Is(failure, scheduler.ErrUnroutable)
 			if failure == nil || unroutable {
 				r.accepted[routeOf(copies[i])] = true
 			}

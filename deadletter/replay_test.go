@@ -21,6 +21,7 @@ import (
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
+	"github.com/millpond-go/millpond/rabbitmq"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -145,7 +146,7 @@ func TestAStockPoisonQueueIsReplayedByTopic(t *testing.T) {
 	}
 	source := y.open(deadletter.Config{}).Foreign(poison)
 	progress, err := source.Replay(t.Context(), deadletter.Filter{Handler: "billing", Error: "broken"}, deadletter.ReplayOptions{})
-	assert.ErrorIs(t, err, delivery.ErrUnroutable)
+	assert.ErrorIs(t, err, rabbitmq.ErrUnroutable)
 	assert.Equal(t, 1, progress.Done)
 	assert.Equal(t, amqp091.Table{"own": "x"}, wire.Original(testenv.Take(t, y.url, y.queue), y.queue).Headers)
 	assert.Equal(t, "gone", list(t, source, everything)[0].Queue)

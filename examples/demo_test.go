@@ -23,7 +23,7 @@ func TestDemoSharesABrokerAndLeavesNoQueue(t *testing.T) {
 	for _, demo := range []*program{start(t, env, "demo"), start(t, env, "demo")} {
 		assertDemo(t, demo, "runs on the RabbitMQ")
 		queue := regexp.MustCompile(`demo-\w+`).FindString(demo.text())
-		for _, suffix := range []string{"", ".dlq", ".retry.1s", ".retry.2s", ".suspects"} {
+		for _, suffix := range []string{"", ".dlq", ".retry.1s", ".retry.2s", ".suspects", ".suspects.crashes"} {
 			assert.Equal(t, -1, testenv.Depth(t, url, queue+suffix), queue+suffix)
 		}
 	}

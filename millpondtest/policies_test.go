@@ -23,6 +23,7 @@ import (
 	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/millpondtest"
+	"github.com/millpond-go/millpond/rabbitmq"
 )
 
 var errBoom = errors.New("boom")
@@ -177,7 +178,7 @@ func TestDelaysAndTopicRouting(t *testing.T) {
 			delay.Message(msg, delay.For(wait))
 			require.NoError(t, pond.Publisher().Publish("order.eu", msg))
 		}
-		assert.ErrorIs(t, pond.Publisher().Publish("order", message.NewMessage("1", nil)), delivery.ErrUnroutable)
+		assert.ErrorIs(t, pond.Publisher().Publish("order", message.NewMessage("1", nil)), rabbitmq.ErrUnroutable)
 		time.Sleep(time.Minute)
 
 		require.Len(t, pond.Outcomes(), 2)

@@ -1,13 +1,14 @@
 // Package millpondtest runs a service's Millpond policies on a broker in memory.
 //
-// Under testing/synctest a schedule of hours takes milliseconds. Routing follows the
-// config's queue, fanout, direct and topic presets. Marshalers, priorities, custom topology
-// builders and crashes are not simulated.
+// It has the real scheduler and middlewares, and under testing/synctest a schedule of hours
+// takes milliseconds. Routing follows the config's queue, fanout, direct and topic presets.
+// Marshalers, priorities, custom topology builders and crashes are not simulated.
 package millpondtest
 
 import (
 	"cmp"
 	"context"
+	"fmt"
 	"slices"
 	"sync"
 
@@ -15,20 +16,28 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/health"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/rabbitmq"
 )
 
-// Pond stands in for a [millpond.Pond]. Middleware, Plugin, Pause and Resume are the real ones.
+var errClosed = fmt.Errorf("the pond is %w", rabbitmq.ErrClosed)
+
+// Pond stands in for a [millpond.Pond].
 type Pond struct {
-	*millpond.Policies
-	amqp    amqp.Config
-	life    context.Context
-	end     context.CancelFunc
-	running sync.WaitGroup
+	policies *millpond.Policies
+	amqp     amqp.Config
+	catchAll string
+	group    *scheduler.Group
+	life     context.Context
+	end      context.CancelFunc
 
 	mu       sync.Mutex
 	queues   map[string]*queue
 	bindings []binding
+	sequence uint64
+	parked   map[string][]Parked
 	outcomes []millpond.Outcome
 }
 
@@ -42,8 +51,20 @@ type Parked struct {
 
 // New checks config as [millpond.New] does. Config.AMQP may be left unset, and each topic is then a queue.
 func New(config millpond.Config) (*Pond, error) {
-	p := &Pond{amqp: orElse(config.AMQP, amqp.NewDurableQueueConfig("")), queues: map[string]*queue{}}
-	config.Default.Poison.Publisher = cmp.Or(config.Default.Poison.Publisher, p.Publisher())
+	p := &Pond{amqp: config.AMQP, catchAll: cmp.Or(config.Scheme.Prefix, "millpond"), queues: map[string]*queue{}, parked: map[string][]Parked{}}
+	if p.amqp.Exchange.GenerateName == nil {
+		p.amqp = amqp.NewDurableQueueConfig("")
+	}
+	if err := config.Scheme.Validate(); err != nil {
+		return nil, fmt.Errorf("millpond: Scheme.%w", err)
+	}
+	own, err := p.NewPublisher(millpond.PublisherConfig{})
+	if err != nil {
+		return nil, err
+	}
+	if config.Default.Poison.Publisher == nil {
+		config.Default.Poison.Publisher = own
+	}
 	hook := config.OnOutcome
 	config.OnOutcome = func(outcome millpond.Outcome) {
 		p.mu.Lock()
@@ -53,29 +74,45 @@ func New(config millpond.Config) (*Pond, error) {
 			hook(outcome)
 		}
 	}
-	var err error
-	if p.Policies, err = millpond.NewPolicies(config); err != nil {
-		return nil, err
+	if p.policies, err = millpond.NewPolicies(config); err != nil {
+		return nil, fmt.Errorf("millpond: %w", err)
 	}
 	p.life, p.end = context.WithCancel(context.Background())
+	p.group = scheduler.NewGroup(p.life)
 	return p, nil
 }
 
-func orElse(config, fallback amqp.Config) amqp.Config {
-	if config.Exchange.GenerateName == nil {
-		return fallback
-	}
-	return config
+// Middleware is [millpond.Pond.Middleware].
+func (p *Pond) Middleware(next message.HandlerFunc) message.HandlerFunc {
+	return p.policies.Middleware(next)
+}
+
+// Plugin is [millpond.Pond.Plugin].
+func (p *Pond) Plugin(router *message.Router) error { return p.policies.Plugin(router) }
+
+// Pause is [millpond.Pond.Pause].
+func (p *Pond) Pause(handler string) error { return p.policies.Pause(handler) }
+
+// Resume is [millpond.Pond.Resume].
+func (p *Pond) Resume(handler string) error { return p.policies.Resume(handler) }
+
+// Health is [millpond.Pond.Health].
+func (p *Pond) Health() health.Report {
+	return health.Report{Connected: !p.group.Draining(), Subscriptions: p.group.Health()}
 }
 
 // Parked returns what is in a work queue's dead-letter queue, oldest first.
 func (p *Pond) Parked(queue string) []Parked {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if q := p.queues[queue]; q != nil {
-		return slices.Clone(q.parked)
-	}
-	return nil
+	return slices.Clone(p.parked[queue])
+}
+
+func (p *Pond) park(queue string, msg *message.Message, record delivery.Record) {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	// Through the headers, so that a test sees the texts cut as they would be.
+	p.parked[queue] = append(p.parked[queue], Parked{Message: msg, Record: delivery.ReadRecord(record.Headers().Get)})
 }
 
 // Outcomes returns what has become of each delivery so far, in order.
@@ -87,7 +124,8 @@ func (p *Pond) Outcomes() []millpond.Outcome {
 
 // Close ends every subscription and waits for running handlers. Waiting messages are dropped.
 func (p *Pond) Close() error {
+	p.group.Drain()
 	p.end()
-	p.running.Wait()
+	p.policies.Close()
 	return nil
 }

@@ -9,30 +9,34 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
-// stored is a message in the broker. Nothing changes its msg.
+// stored is a message in the broker, with any record in its metadata. Nothing changes its msg.
 type stored struct {
-	msg        *message.Message
-	routingKey string
-	headers    message.Metadata // as published, with any record
-	record     delivery.Record
+	msg                  *message.Message
+	exchange, routingKey string
+	sequence             uint64
+	redelivered          bool
 }
 
-func (s stored) clone() *message.Message {
-	msg := s.msg.Copy()
+func clone(msg *message.Message) *message.Message {
+	msg = msg.Copy()
 	msg.Payload = bytes.Clone(msg.Payload)
 	return msg
 }
 
 type queue struct {
-	ready   []stored
-	parked  []Parked
-	arrival chan struct{} // closed when ready grows
+	name         string
+	ready        []stored
+	consumers    []*consumer // the next to be served comes first
+	singleActive bool
 }
 
-type binding struct{ exchange, kind, pattern, queue string }
+type binding struct {
+	exchange, kind, pattern string
+	queue                   *queue
+}
 
 func (b binding) matches(exchange, key string) bool {
 	switch {
@@ -56,56 +60,62 @@ func matchWords(pattern, key []string) bool {
 	return len(key) > 0 && (pattern[0] == "*" || pattern[0] == key[0]) && matchWords(pattern[1:], key[1:])
 }
 
-func (p *Pond) declare(b binding) {
+func (p *Pond) declare(name, exchange, kind, pattern string) *queue {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	if p.queues[b.queue] == nil {
-		p.queues[b.queue] = &queue{arrival: make(chan struct{})}
-		p.bindings = append(p.bindings, binding{pattern: b.queue, queue: b.queue})
+	q := p.queues[name]
+	if q == nil {
+		q = &queue{name: name}
+		p.queues[name], p.bindings = q, append(p.bindings, binding{pattern: name, queue: q})
 	}
-	if b.exchange != "" {
+	if b := (binding{exchange, kind, pattern, q}); exchange != "" && !slices.Contains(p.bindings, b) {
 		p.bindings = append(p.bindings, b)
 	}
+	return q
 }
 
-func (p *Pond) route(exchange string, s stored) error {
-	var queues []string
+func (p *Pond) route(s stored) error {
+	var queues []*queue
 	p.mu.Lock()
 	for _, b := range p.bindings {
-		if b.matches(exchange, s.routingKey) && !slices.Contains(queues, b.queue) {
+		if b.matches(s.exchange, s.routingKey) && !slices.Contains(queues, b.queue) {
 			queues = append(queues, b.queue)
 		}
 	}
 	p.mu.Unlock()
 	if len(queues) == 0 {
-		return fmt.Errorf("%w: no queue is bound for exchange %q and routing key %q; wait for router.Running()", delivery.ErrUnroutable, exchange, s.routingKey)
+		return fmt.Errorf("%w: no queue is bound for exchange %q and routing key %q; wait for router.Running()", scheduler.ErrUnroutable, s.exchange, s.routingKey)
 	}
-	for _, name := range queues {
-		s.record = delivery.ResumeRecord(name, s.headers.Get)
-		p.push(name, s)
+	for _, q := range queues {
+		p.push(q, s)
 	}
 	return nil
 }
 
-func (p *Pond) push(name string, s stored) {
-	p.mu.Lock()
-	defer p.mu.Unlock()
-	q := p.queues[name]
+func (p *Pond) push(q *queue, s stored) {
+	defer p.change(q)()
+	p.sequence++
+	s.sequence = p.sequence
 	q.ready = append(q.ready, s)
-	close(q.arrival)
-	q.arrival = make(chan struct{})
 }
 
-// pop returns a channel to wait on instead, if the queue is empty.
-func (p *Pond) pop(name string) (s stored, empty <-chan struct{}) {
+// change takes the lock, and returns an unlock that first delivers what q then can.
+func (p *Pond) change(q *queue) (unlock func()) {
 	p.mu.Lock()
-	defer p.mu.Unlock()
-	q := p.queues[name]
-	if len(q.ready) == 0 {
-		return s, q.arrival
+	return func() {
+		defer p.mu.Unlock()
+		for len(q.ready) > 0 {
+			i := slices.IndexFunc(q.consumers, func(c *consumer) bool { return c.credit > 0 })
+			if i < 0 || i > 0 && q.singleActive {
+				return
+			}
+			c := q.consumers[i]
+			c.deliver(q.ready[0])
+			if q.ready[0], q.ready = (stored{}), q.ready[1:]; !q.singleActive {
+				q.consumers = append(slices.Delete(q.consumers, i, i+1), c)
+			}
+		}
 	}
-	s, q.ready = q.ready[0], q.ready[1:]
-	return s, nil
 }
 
 func (p *Pond) after(delay time.Duration, do func()) {

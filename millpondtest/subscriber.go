@@ -1,120 +1,68 @@
 package millpondtest
 
 import (
-	"cmp"
 	"context"
-	"sync"
-	"time"
+	"fmt"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/millpond-go/millpond"
-	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/internal/amqpconfig"
+	"github.com/millpond-go/millpond/internal/scheduler"
+	"github.com/millpond-go/millpond/rabbitmq"
 )
 
 type subscriber struct {
-	pond    *Pond
-	config  millpond.SubscriberConfig
-	closing context.Context
-	close   context.CancelFunc
+	pond      *Pond
+	amqp      amqp.Config
+	scheduler *scheduler.Subscriber
 }
 
-// NewSubscriber returns a subscriber that settles messages as the real one does.
+// NewSubscriber returns a subscriber on the same scheduler as the real one.
 func (p *Pond) NewSubscriber(config millpond.SubscriberConfig) (millpond.Subscriber, error) {
-	config.AMQP = orElse(config.AMQP, p.amqp)
-	s := &subscriber{pond: p, config: config}
-	s.closing, s.close = context.WithCancel(p.life)
-	return s, nil
-}
-
-func (s *subscriber) Close() error {
-	s.close()
-	return nil
-}
-
-func (s *subscriber) SubscribeInitialize(topic string) error {
-	s.declare(topic)
-	return nil
-}
-
-func (s *subscriber) declare(topic string) (queue string) {
-	config := s.config.AMQP
-	queue = config.Queue.GenerateName(topic)
-	s.pond.declare(binding{config.Exchange.GenerateName(topic), config.Exchange.Type, config.QueueBind.GenerateRoutingKey(topic), queue})
-	return queue
+	config.AMQP = amqpconfig.Or(config.AMQP, p.amqp)
+	settings, err := amqpconfig.Settings(config.AMQP, config.Concurrency, config.Prefetch, config.DrainTimeout)
+	if err == nil && p.group.Draining() {
+		err = errClosed
+	}
+	if err != nil {
+		return nil, fmt.Errorf("millpond: %w", err)
+	}
+	return &subscriber{p, config.AMQP, p.group.NewSubscriber(settings)}, nil
 }
 
 func (s *subscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
-	name := s.declare(topic)
-	fetching, stop := context.WithCancel(ctx)
-	context.AfterFunc(s.closing, stop)
-	life, end := context.WithCancel(context.WithoutCancel(ctx))
-	sub := &subscription{
-		pond: s.pond, queue: s.config.AMQP.Queue, fetching: fetching, life: life, out: make(chan *message.Message),
-		shared: &delivery.Subscription{Topic: topic, Queue: name, OnOutcome: s.pond.Report},
+	q, err := s.declare(topic)
+	if err != nil {
+		return nil, err
 	}
-	s.pond.running.Go(func() {
-		defer close(sub.out)
-		defer end()
-		inFlight := sub.fetch(max(s.config.Concurrency, 1))
-		defer time.AfterFunc(cmp.Or(s.config.DrainTimeout, 10*time.Second), end).Stop()
-		inFlight.Wait()
-	})
-	return sub.out, nil
+	policies := s.pond.policies
+	sub := &scheduler.Subscription{Topic: topic, Queue: q.name, OnOutcome: policies.Report, PolicyOf: policies.Of, Logger: policies.Logger()}
+	return s.scheduler.Subscribe(ctx, sub, func(_ context.Context, session *scheduler.Session) (scheduler.Channel, error) {
+		return &channel{pond: s.pond, queue: q, amqp: s.amqp, session: session, unacked: map[*fetched]struct{}{}}, nil
+	}, func() {})
 }
 
-type subscription struct {
-	pond           *Pond
-	queue          amqp.QueueConfig
-	shared         *delivery.Subscription
-	fetching, life context.Context
-	out            chan *message.Message
+func (s *subscriber) SubscribeInitialize(topic string) error {
+	_, err := s.declare(topic)
+	return err
 }
 
-func (s *subscription) fetch(concurrency int) *sync.WaitGroup {
-	var inFlight sync.WaitGroup
-	finished := make(chan struct{}, concurrency)
-	for busy := 0; s.fetching.Err() == nil; {
-		flow, changed := s.shared.Flow()
-		var arrival <-chan struct{}
-		if busy < [...]int{delivery.FlowFull: concurrency, delivery.FlowOne: 1, delivery.FlowNone: 0}[flow] {
-			var next stored
-			if next, arrival = s.pond.pop(s.shared.Queue); arrival == nil {
-				busy++
-				settle := s.hand(next)
-				inFlight.Go(func() {
-					settle()
-					finished <- struct{}{}
-				})
-				continue
-			}
-		}
-		select {
-		case <-finished:
-			busy--
-		case <-arrival:
-		case <-changed:
-		case <-s.fetching.Done():
-		}
+func (s *subscriber) declare(topic string) (*queue, error) {
+	if s.scheduler.Closed() {
+		return nil, rabbitmq.ErrClosed
 	}
-	return &inFlight
+	params, err := amqpconfig.Source(s.amqp, topic)
+	if err != nil {
+		return nil, err
+	}
+	return s.pond.declare(params.QueueName, params.ExchangeName, s.amqp.Exchange.Type, params.RoutingKey), nil
 }
 
-func (s *subscription) hand(next stored) (settle func()) {
-	d := delivery.New(s.life, delivery.Source{Subscription: s.shared, Broker: inHand{s, next}, Record: next.record, RoutingKey: next.routingKey})
-	ctx, cancel := context.WithCancel(s.life)
-	msg := next.clone()
-	d.Offer(ctx, msg)
-	select {
-	case s.out <- msg:
-	case <-s.fetching.Done():
-		cancel()
-	}
-	return func() {
-		defer cancel()
-		if !d.Settle(d.Await(ctx)) {
-			s.pond.push(s.shared.Queue, next)
-		}
-	}
+func (s *subscriber) IsConnected() bool { return !s.scheduler.Closed() }
+
+func (s *subscriber) Close() error {
+	s.scheduler.Close()
+	return nil
 }

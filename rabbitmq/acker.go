@@ -20,21 +20,71 @@ const (
 // A failed ack needs no handling: the channel is gone, and the broker delivers again.
 type acker struct {
 	channel amqp091.Acknowledger
-	// spare is how many acks can wait without starving the handlers of prefetch.
-	spare int
 
-	mu    sync.Mutex
-	open  []uint64 // delivered and not settled, ascending
-	ready []uint64 // settled and not yet acked
-	fresh int      // settled since the last try at sending
-	timed bool
+	mu sync.Mutex
+	// spare is how many acks can wait without starving the handlers of prefetch.
+	spare        int
+	prefetch     int // of the present consumer, whose first delivery comes after tag before
+	before, last uint64
+	suspended    bool
+	givenBack    []uint64
+	open         []uint64 // delivered and not settled, ascending
+	ready        []uint64 // settled and not yet acked
+	fresh        int      // settled since the last try at sending
+	timed        bool
 }
 
-// track must see every delivery of the channel, in order.
+func (a *acker) startConsumer(prefetch, concurrency int) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.prefetch, a.before, a.spare = prefetch, a.last, (prefetch-concurrency)*3/4
+}
+
+// track opens every tag up to this one, so that no multiple-ack covers a delivery that has not been seen.
 func (a *acker) track(tag uint64) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.open = append(a.open, tag)
+	for ; a.last < tag; a.last++ {
+		a.open = append(a.open, a.last+1)
+	}
+}
+
+// suspend holds acks back until resume, and reports whether the consumer's prefetch is used up.
+func (a *acker) suspend() (full bool) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.suspended = true
+	unacked := 0
+	for _, tag := range slices.Concat(a.open, a.ready) {
+		if tag > a.before {
+			unacked++
+		}
+	}
+	return unacked >= a.prefetch
+}
+
+func (a *acker) resume() {
+	a.mu.Lock()
+	a.suspended = false
+	a.mu.Unlock()
+	a.flush()
+}
+
+func (a *acker) giveBack(tag uint64) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	a.givenBack = append(a.givenBack, tag)
+}
+
+func (a *acker) requeueGivenBack() {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	slices.Sort(a.givenBack)
+	for _, tag := range a.givenBack {
+		_ = a.channel.Nack(tag, false, true)
+		a.close(tag)
+	}
+	a.givenBack = nil
 }
 
 func (a *acker) ack(tag uint64) {
@@ -44,7 +94,9 @@ func (a *acker) ack(tag uint64) {
 		return
 	}
 	a.ready = append(a.ready, tag)
-	a.fresh++
+	if a.fresh++; a.suspended {
+		return
+	}
 	if len(a.ready) >= a.spare || len(a.open) == 0 || a.fresh >= min(ackBatch, a.spare/2) {
 		a.sendCovered()
 		if len(a.ready) >= a.spare-a.spare/8 {
@@ -64,7 +116,9 @@ func (a *acker) linger() {
 	time.AfterFunc(ackLinger, func() {
 		a.mu.Lock()
 		defer a.mu.Unlock()
-		a.timed = false
+		if a.timed = false; a.suspended {
+			return
+		}
 		if a.sendCovered(); len(a.open) > 0 && a.open[0] == waitingOn {
 			a.sendRest()
 		}
@@ -82,14 +136,17 @@ func (a *acker) reject(tag uint64) {
 func (a *acker) flush() {
 	a.mu.Lock()
 	defer a.mu.Unlock()
-	a.sendCovered()
-	a.sendRest()
+	if !a.suspended {
+		a.sendCovered()
+		a.sendRest()
+	}
 }
 
 func (a *acker) close(tag uint64) (wasOpen bool) {
 	i, wasOpen := slices.BinarySearch(a.open, tag)
 	if wasOpen {
-		a.open = slices.Delete(a.open, i, i+1)
+		copy(a.open[1:], a.open[:i]) // it is usually near the front
+		a.open = a.open[1:]
 	}
 	return wasOpen
 }

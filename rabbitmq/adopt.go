@@ -13,7 +13,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
-	"github.com/millpond-go/millpond/internal/digest"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -22,9 +22,6 @@ const (
 	stockSubscriberName = "amqp.Subscriber"
 	unadaptedFix        = "build each stock subscriber from its own pond.Adapt(config), changed no further, or use pond.NewSubscriber"
 	unadaptedCalls      = 3
-	// Well short of a quorum queue's default delivery limit of 20.
-	maxStockRedeliveries = 5
-	maxRememberedNacks   = 1024
 )
 
 // Adopt runs managed for a message from this package's [Subscriber] or from a stock one
@@ -35,7 +32,7 @@ const (
 func (c *Client) Adopt(managed, plain message.HandlerFunc) message.HandlerFunc {
 	unadapted := c.keepUnadapted(plain)
 	return func(msg *message.Message) (outputs []*message.Message, err error) {
-		if delivery.Of(msg) != nil {
+		if scheduler.Of(msg) != nil {
 			return managed(msg)
 		}
 		ctx := msg.Context()
@@ -49,7 +46,7 @@ func (c *Client) Adopt(managed, plain message.HandlerFunc) message.HandlerFunc {
 		default:
 			return plain(msg)
 		}
-		if errors.Is(err, delivery.ErrInterrupted) {
+		if errors.Is(err, scheduler.ErrInterrupted) {
 			// If the client closed first, a nack now would loop until a delivery limit dropped the message.
 			<-ctx.Done()
 		}
@@ -60,12 +57,7 @@ func (c *Client) Adopt(managed, plain message.HandlerFunc) message.HandlerFunc {
 // stockHandler is one handler on a stock subscriber.
 type stockHandler struct {
 	queue  *workQueue
-	shared *delivery.Subscription
-
-	// The stock subscriber requeues a message whose outputs could not be published before we
-	// can make a copy. Its redelivery is then sent to a tier without another call.
-	mu     sync.Mutex
-	nacked map[string]bool
+	shared *scheduler.Subscription
 }
 
 // handler returns nil if the queue is not known for certain.
@@ -82,25 +74,9 @@ func (a *adapter) handler(ctx context.Context) *stockHandler {
 		if queue == nil {
 			return nil
 		}
-		a.handlers[key] = &stockHandler{queue: queue, shared: queue.newSubscription(), nacked: map[string]bool{}}
+		a.handlers[key] = &stockHandler{queue: queue, shared: queue.newSubscription()}
 	}
 	return a.handlers[key]
-}
-
-func (h *stockHandler) rememberNack(fingerprint string) {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	if len(h.nacked) >= maxRememberedNacks {
-		clear(h.nacked) // other instances took those
-	}
-	h.nacked[fingerprint] = true
-}
-
-func (h *stockHandler) takeNack(fingerprint string) bool {
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	defer delete(h.nacked, fingerprint)
-	return h.nacked[fingerprint]
 }
 
 func (s *stockArrival) handle(msg *message.Message, managed, unadapted message.HandlerFunc) ([]*message.Message, error) {
@@ -108,38 +84,37 @@ func (s *stockArrival) handle(msg *message.Message, managed, unadapted message.H
 	h := s.adapter.handler(ctx)
 	switch {
 	case h == nil && s.decodeErr != nil:
-		return client.keepUnadapted(func(*message.Message) ([]*message.Message, error) { return nil, undecodable(s.decodeErr) })(msg)
+		return client.keepUnadapted(func(*message.Message) ([]*message.Message, error) { return nil, scheduler.Undecodable(s.decodeErr) })(msg)
 	case h == nil:
 		return unadapted(msg)
 	}
-	hand := &inHand{arrival: arrive(s.raw, h.queue.name), queue: h.queue, returning: stockReturning(msg), settled: ctx}
-	hand.uuid = s.uuid
-	source := hand.source(h.shared, wire.Resume(&s.raw, h.queue.name))
-	fingerprint := func() string { return digest.Of(s.raw.Body, s.uuid) }
-	source.OnLateNack = func() { h.rememberNack(fingerprint()) }
-	if s.raw.Redelivered && h.takeNack(fingerprint()) {
-		source.Failure = delivery.ErrNacked
-	}
-	msg.SetContext(hand.context(ctx))
-	delivery.Attach(client.life, msg, source)
-
-	redeliveries, _ := wire.Redeliveries(&s.raw)
-	if s.decodeErr == nil && redeliveries < maxStockRedeliveries {
-		return managed(msg)
-	}
-	return delivery.Wrap(func(d *delivery.Delivery, _ *message.Message) ([]*message.Message, error) {
-		if s.decodeErr != nil {
-			return nil, d.Park(undecodable(s.decodeErr))
+	returning := stockReturning(msg)
+	givenBack, end := context.WithCancel(context.Background())
+	context.AfterFunc(ctx, func() {
+		if returning() {
+			end()
 		}
-		return nil, d.PutOff(errUnsettled) // the copy's count starts again
-	})(msg)
+	})
+	broker := &copier{arrival: arrive(s.raw, h.queue.name), queue: h.queue, givenBack: givenBack}
+	broker.uuid = s.uuid
+	source := sourceOf(&s.raw, h.queue.name)
+	source.Broker = broker
+	d := scheduler.Observe(msg, h.shared, source, scheduler.Observer{CopyCtx: client.life, Returning: returning})
+
+	returns, exact := wire.Redeliveries(&s.raw)
+	switch failure := d.EarlierFailure(); {
+	case s.decodeErr != nil:
+		return nil, d.SettleNow(d.Park(scheduler.Undecodable(s.decodeErr)))
+	case failure != nil:
+		return nil, d.SettleNow(d.Fail(failure))
+	case exact && h.queue.nearsDeliveryLimit(returns):
+		return nil, d.SettleNow(d.PutOff(errUnsettled))
+	}
+	return managed(msg)
 }
 
 func (c *Client) keepUnadapted(handler message.HandlerFunc) message.HandlerFunc {
 	var warned sync.Once
-	call := delivery.Wrap(func(d *delivery.Delivery, msg *message.Message) ([]*message.Message, error) {
-		return d.Call(handler, msg)
-	})
 	return func(msg *message.Message) (outputs []*message.Message, err error) {
 		name, returning := message.HandlerNameFromCtx(msg.Context()), stockReturning(msg)
 		warned.Do(func() {
@@ -148,14 +123,14 @@ func (c *Client) keepUnadapted(handler message.HandlerFunc) message.HandlerFunc 
 		for calls := 1; ; calls++ {
 			attempt := msg.CopyWithContext()
 			attempt.Payload = bytes.Clone(msg.Payload)
-			if outputs, err = call(attempt); err == nil || returning() {
+			if outputs, err = scheduler.Call(handler, attempt); err == nil || returning() {
 				return outputs, err
 			}
 			if calls >= unadaptedCalls && c.parkStray(msg, err) == nil {
 				return nil, nil
 			}
-			if sleep(c.life, time.Second) != nil {
-				return nil, delivery.ErrInterrupted
+			if scheduler.Sleep(c.life, time.Second) != nil {
+				return nil, scheduler.ErrInterrupted
 			}
 		}
 	}
@@ -168,10 +143,10 @@ func (c *Client) parkStray(msg *message.Message, cause error) error {
 	if err != nil {
 		return err
 	}
-	record := delivery.Record{
+	record := scheduler.WithFailure(delivery.Record{
 		Reason: cause.Error() + " (not retried: " + unadaptedFix + ")", Parked: time.Now(), Subscriber: stockSubscriberName,
 		Handler: message.HandlerNameFromCtx(msg.Context()), Topic: message.SubscribeTopicFromCtx(msg.Context()),
-	}.Failed(cause)
+	}, cause)
 	p = wire.Copy(amqp091.Delivery{Headers: p.Headers, Body: p.Body, DeliveryMode: p.DeliveryMode}, record)
 	catchAll := c.config.Scheme.CatchAll()
 	if err = wire.Check(p, wire.ParkedBudget(c.frameSize)); err == nil {

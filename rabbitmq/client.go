@@ -12,15 +12,16 @@ import (
 	"errors"
 	"fmt"
 	"log/slog"
-	"maps"
-	"slices"
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/cenkalti/backoff/v5"
 
+	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -39,6 +40,9 @@ type Config struct {
 	Scheme topology.Scheme
 	// OnOutcome, if set, hears what became of each delivery.
 	OnOutcome func(delivery.Outcome)
+	// PolicyOf, if set, returns a handler's middlewares, or nil. It lets their policy apply to a
+	// message that a middleware in front of them fails before any message has reached them.
+	PolicyOf func(handler string) message.HandlerMiddleware
 	// Logger hears of faults in the transport. Nil means slog.Default().
 	Logger *slog.Logger
 }
@@ -54,14 +58,12 @@ type Client struct {
 	sender    *confirm.Sender
 	declarer  *declarer
 	policies  *policyGuard
-	solitude  *solitude
+	group     *scheduler.Group
 	tiers     stalledTiers
 	life      context.Context
 	end       context.CancelFunc
 
-	mu            sync.Mutex
-	subscribers   map[*Subscriber]struct{} // nil once closed
-	subscriptions map[*subscription]struct{}
+	connections sync.Map // of the subscribers that have one
 }
 
 // Connect returns a connected client, or what is wrong with the config, URL or login.
@@ -80,10 +82,10 @@ func Connect(config Config) (*Client, error) {
 		return nil, err
 	}
 	c := &Client{
-		config: config, dial: dial, control: control, publish: link.New(dial, "publish"), solitude: newSolitude(),
-		subscribers: map[*Subscriber]struct{}{}, subscriptions: map[*subscription]struct{}{},
+		config: config, dial: dial, control: control, publish: link.New(dial, "publish"),
 	}
 	c.life, c.end = context.WithCancel(context.Background())
+	c.group = scheduler.NewGroup(c.life)
 	c.tiers.link, c.tiers.logger = c.publish, config.Logger
 	c.sender = confirm.NewSender(c.publish)
 	c.declarer = newDeclarer(c.life, control, config.Scheme)
@@ -117,16 +119,17 @@ func (c Config) dialConfig() (link.Config, error) {
 	return dial, nil
 }
 
+// Health returns the state of the client's connection and of its subscribers' subscriptions.
+func (c *Client) Health() health.Report {
+	return health.Report{Connected: !c.group.Draining() && c.control.Connected(), Subscriptions: c.group.Health()}
+}
+
 // Drain closes every subscriber, which waits for their running handlers. Publishers go on working.
 func (c *Client) Drain() {
-	c.mu.Lock()
-	subscribers := slices.Collect(maps.Keys(c.subscribers))
-	c.subscribers = nil
-	c.mu.Unlock()
-
+	c.group.Drain()
 	var closing sync.WaitGroup
-	for _, subscriber := range subscribers {
-		closing.Go(func() { _ = subscriber.Close() })
+	for connection := range c.connections.Range {
+		closing.Go(connection.(*consumeConnection).close)
 	}
 	closing.Wait()
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -36,10 +37,20 @@ type arrival struct {
 // Received returns the AMQP delivery behind a handler's context, as it was first published:
 // with its exchange, routing key, properties and typed headers. Do not change its body or headers.
 func Received(ctx context.Context) (amqp091.Delivery, bool) {
-	if a, ok := ctx.Value(arrivalKey{}).(*arrival); ok {
+	if a := arrivalOf(ctx); a != nil {
 		return a.Delivery, true
 	}
 	return amqp091.Delivery{}, false
+}
+
+func arrivalOf(ctx context.Context) *arrival {
+	if d := scheduler.From(ctx); d != nil {
+		if from := copierOf(d); from != nil {
+			return &from.arrival
+		}
+	}
+	a, _ := ctx.Value(arrivalKey{}).(*arrival)
+	return a
 }
 
 func (a *arrival) context(parent context.Context) context.Context {
@@ -81,12 +92,12 @@ func arriveUnnamed(d amqp091.Delivery) *arrival {
 	if d.Exchange == "" {
 		queue = d.RoutingKey
 	}
-	return arrive(d, queue)
+	return new(arrive(d, queue))
 }
 
-func arrive(d amqp091.Delivery, queue string) *arrival {
+func arrive(d amqp091.Delivery, queue string) arrival {
 	d.Acknowledger = nil // settling is not the handler's to do
-	return &arrival{Delivery: wire.Original(d, queue)}
+	return arrival{Delivery: wire.Original(d, queue)}
 }
 
 // decode leaves a untouched, whatever the inner marshaler or the handler does to their copy.
@@ -142,7 +153,7 @@ func (m Marshaler) Marshal(msg *message.Message) (amqp091.Publishing, error) {
 		return p, err
 	}
 	maps.DeleteFunc(p.Headers, func(key string, _ any) bool { return wire.IsBrokers(key) })
-	if a, ok := msg.Context().Value(arrivalKey{}).(*arrival); ok && a.uuid == msg.UUID && bytes.Equal(a.Body, p.Body) {
+	if a := arrivalOf(msg.Context()); a != nil && a.uuid == msg.UUID && bytes.Equal(a.Body, p.Body) {
 		a.restore(&p)
 		if record := delivery.ReadRecord(msg.Metadata.Get); !record.Parked.IsZero() && p.Headers != nil {
 			// Parked on a topic, from where it may be replayed.

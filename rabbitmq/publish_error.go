@@ -6,13 +6,13 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/millpond-go/millpond/internal/confirm"
-	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
 // The ways in which the broker can fail a publish. Each error adds the broker's own reason.
 var (
 	// ErrUnroutable means that no queue took the message.
-	ErrUnroutable = delivery.ErrUnroutable
+	ErrUnroutable = scheduler.ErrUnroutable
 	// ErrRefused means that the broker nacked the message, or closed the channel over it.
 	ErrRefused = confirm.ErrRefused
 	// ErrUnconfirmed means that no answer came in time, so the message may or may not have arrived.

@@ -3,7 +3,6 @@ package rabbitmq
 import (
 	"cmp"
 	"context"
-	"errors"
 	"fmt"
 	"time"
 
@@ -11,8 +10,10 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/amqpconfig"
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/topology"
@@ -29,6 +30,9 @@ type PublisherConfig struct {
 	// AllowUnroutable lets the broker drop a message that no queue takes, as on a fanout
 	// with no subscribers yet. For a delayed message, that is decided when it is due.
 	AllowUnroutable bool
+	// ParkUndeliverable parks a message that no queue takes, or that the broker rejects for good,
+	// and counts it as sent. It is for an outbox's forwarder, which one such message would stop.
+	ParkUndeliverable bool
 	// Timeout bounds one call of Publish, reconnecting included. Zero means 30s.
 	Timeout time.Duration
 }
@@ -44,27 +48,11 @@ type Publisher struct {
 
 // NewPublisher returns a publisher on the client's connection, whatever config.AMQP.Connection says.
 func (c *Client) NewPublisher(config PublisherConfig) (*Publisher, error) {
-	if err := errors.Join(
-		required(config.AMQP.Exchange.GenerateName != nil, "Exchange.GenerateName"),
-		required(config.AMQP.Publish.GenerateRoutingKey != nil, "Publish.GenerateRoutingKey"),
-	); err != nil {
+	if err := amqpconfig.CheckPublishing(config.AMQP, config.Timeout); err != nil {
 		return nil, err
-	}
-	switch {
-	case config.AMQP.Publish.Immediate:
-		return nil, errors.New("AMQP.Publish.Immediate is set, which RabbitMQ does not support; unset it")
-	case config.Timeout < 0:
-		return nil, fmt.Errorf("field Timeout is %s; use a positive duration", config.Timeout)
 	}
 	config.Timeout = cmp.Or(config.Timeout, defaultPublishTimeout)
 	return &Publisher{client: c, config: config, marshaler: lossless(config.AMQP.Marshaler)}, nil
-}
-
-func required(set bool, field string) error {
-	if set {
-		return nil
-	}
-	return fmt.Errorf("AMQP.%s is nil; start from a preset such as amqp.NewDurableQueueConfig", field)
 }
 
 func topologyBuilder(config amqp.Config) amqp.TopologyBuilder {
@@ -80,22 +68,27 @@ func topologyBuilder(config amqp.Config) amqp.TopologyBuilder {
 // If any message is invalid, none is sent. Otherwise a [PublishError] names those that
 // failed; the rest arrived. The first message's context can end the wait early, unless it
 // had ended before the call.
+//
+// An output that a handler returned does not fail like that. It is sent again while the broker
+// refuses it, and is parked in the handler's DLQ if no queue takes it.
 func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
+	return delivery.StampCauses(stamped{p}).Publish(topic, messages...)
+}
+
+// stamped publishes messages that have their cause stamps.
+type stamped struct{ *Publisher }
+
+func (p stamped) Publish(topic string, messages ...*message.Message) error {
 	if len(messages) == 0 {
 		return nil
 	}
-	to := topology.Destination{
-		Exchange:        p.config.AMQP.Exchange.GenerateName(topic),
-		RoutingKey:      p.config.AMQP.Publish.GenerateRoutingKey(topic),
-		AllowUnroutable: p.config.AllowUnroutable,
+	to, err := amqpconfig.Destination(p.config.AMQP, topic)
+	if err != nil {
+		return err
 	}
-	if err := checkDestination(to); err != nil {
-		return fmt.Errorf("publish to topic %.60q: %w", topic, err)
-	}
+	to.AllowUnroutable = p.config.AllowUnroutable
 	batch := make([]outgoing, len(messages))
 	for i, msg := range messages {
-		delivery.Stamp(topic, msg)
-		var err error
 		if batch[i], err = p.address(to, msg); err != nil {
 			return fmt.Errorf("publish message %.60q to topic %q: %w", msg.UUID, topic, err)
 		}
@@ -105,10 +98,11 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	if ctx.Err() != nil { // as Timeout leaves it on a handler's output
 		ctx = context.WithoutCancel(ctx)
 	}
-	ctx, cancel := context.WithTimeout(ctx, p.config.Timeout)
-	defer cancel()
 	var failed []PublishFailure
-	for i, err := range p.client.store(ctx, batch...) {
+	for i, err := range p.send(ctx, batch...) {
+		if err != nil {
+			err = p.rescue(ctx, &failedPublish{topic, to, messages[i], batch[i], err})
+		}
 		if err != nil {
 			failed = append(failed, PublishFailure{Message: messages[i], Err: err})
 		}
@@ -119,28 +113,39 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	return nil
 }
 
-func checkDestination(to topology.Destination) error {
-	if to.Exchange == "" {
-		if err := topology.CheckName(to.RoutingKey); err != nil {
-			return fmt.Errorf("there is no exchange, and the queue name is %w", err)
-		}
-	} else if err := topology.CheckName(to.Exchange); err != nil {
-		return fmt.Errorf("the exchange name is %w", err)
+func (p *Publisher) rescue(ctx context.Context, f *failedPublish) error {
+	if d := scheduler.OutputOf(f.msg); d != nil {
+		return p.keepOutput(d, f)
 	}
-	if len(to.RoutingKey) > topology.MaxName {
-		return fmt.Errorf("the routing key is %d bytes long; the broker's limit is %d", len(to.RoutingKey), topology.MaxName)
+	if p.config.ParkUndeliverable && isFinal(f.err) && p.park(ctx, f) == nil {
+		return nil
 	}
-	return nil
+	return f.err
 }
 
-func (p *Publisher) address(to topology.Destination, msg *message.Message) (outgoing, error) {
-	wait, msg, err := delivery.TakeDelay(msg)
+func (p *Publisher) send(ctx context.Context, batch ...outgoing) []error {
+	ctx, cancel := context.WithTimeout(ctx, p.config.Timeout)
+	defer cancel()
+	return p.client.store(ctx, batch...)
+}
+
+// marshal also returns how long the message is to be delayed.
+func (p *Publisher) marshal(msg *message.Message) (time.Duration, amqp091.Publishing, error) {
+	wait, msg, err := scheduler.TakeDelay(msg)
 	if err != nil {
-		return outgoing{}, err
+		return 0, amqp091.Publishing{}, err
 	}
 	publishing, err := p.marshaler.Marshal(msg)
 	if err != nil {
-		return outgoing{}, fmt.Errorf("marshal: %w", err)
+		err = fmt.Errorf("marshal: %w", err)
+	}
+	return wait, publishing, err
+}
+
+func (p *Publisher) address(to topology.Destination, msg *message.Message) (outgoing, error) {
+	wait, publishing, err := p.marshal(msg)
+	if err != nil {
+		return outgoing{}, err
 	}
 	budget := wire.NewBudget(p.client.frameSize)
 	if _, isCopy := publishing.Headers[wire.HeaderRoutingKey]; isCopy {

@@ -14,6 +14,7 @@ import (
 	"github.com/google/uuid"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/amqpconfig"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -45,7 +46,7 @@ type adapter struct {
 // Adapt returns config for a stock amqp.Subscriber whose handlers run under [Client.Adopt].
 // Any tiers given are declared with each subscription, and the rest at its first delivery.
 func (c *Client) Adapt(config amqp.Config, tiers ...time.Duration) (amqp.Config, error) {
-	if err := checkSubscribing(config); err != nil {
+	if err := amqpconfig.CheckSubscribing(config); err != nil {
 		return amqp.Config{}, err
 	}
 	if config.Consume.NoRequeueOnNack {
@@ -83,12 +84,13 @@ func (a *adapter) register(params amqp.BuildTopologyParams, config amqp.Config) 
 		}
 		return queue, nil
 	}
-	queue, err := a.client.newWorkQueue(params.Topic, params.QueueName, config)
-	if err == nil {
-		queue.expect(a.tiers)
-		a.queues[params.Topic] = queue
+	if err := amqpconfig.CheckSource(config, params); err != nil {
+		return nil, err
 	}
-	return queue, err
+	queue := a.client.newWorkQueue(params, config)
+	queue.expect(a.tiers)
+	a.queues[params.Topic] = queue
+	return queue, nil
 }
 
 type stockMarshaler struct {

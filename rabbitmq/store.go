@@ -10,7 +10,7 @@ import (
 
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
-	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -23,6 +23,8 @@ type outgoing struct {
 	mayBeUnroutable bool
 	// waitUntilDurable sends the message only once its queues have aged.
 	waitUntilDurable bool
+	// onConfirmed, if set, comes before the wait for its queues to age.
+	onConfirmed func()
 	// firstTTL is the TTL of the delay queue that it enters, if any.
 	firstTTL time.Duration
 }
@@ -75,7 +77,7 @@ func (c *Client) store(ctx context.Context, batch ...outgoing) []error {
 }
 
 func (out *outgoing) needsRedeclare(err error) bool {
-	if errors.Is(err, delivery.ErrUnroutable) {
+	if errors.Is(err, scheduler.ErrUnroutable) {
 		return out.declare != nil && !out.mayBeUnroutable
 	}
 	return out.declare != nil && (errors.Is(err, amqp091.ErrClosed) || link.HasCode(err, amqp091.NotFound))
@@ -108,6 +110,9 @@ func (c *Client) storeOnce(ctx context.Context, since time.Time, batch []outgoin
 			continue
 		}
 		if errs[i], answers = answers[0], answers[1:]; errs[i] == nil {
+			if batch[i].onConfirmed != nil {
+				batch[i].onConfirmed()
+			}
 			errs[i] = declared[i].waitUntilDurable(ctx)
 		}
 	}

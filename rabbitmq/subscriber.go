@@ -1,28 +1,19 @@
 package rabbitmq
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"math"
-	"sync"
+	"runtime"
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 
-	"github.com/millpond-go/millpond/internal/link"
-)
-
-const (
-	defaultDrainTimeout = 10 * time.Second
-	subscribeTimeout    = 30 * time.Second
-	maxConcurrency      = 10_000
-	// Enough to keep every handler busy while acks and copies are on their way.
-	prefetchPerHandler = 4
-	// A quorum queue's own cap, which also bounds our memory when the config sets none.
-	unlimitedPrefetch = 2000
+	"github.com/millpond-go/millpond/health"
+	"github.com/millpond-go/millpond/internal/amqpconfig"
+	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
 // SubscriberConfig sets up a [Subscriber].
@@ -30,8 +21,11 @@ type SubscriberConfig struct {
 	// AMQP gives the queue, its bindings and the marshaler. In a pond, zero means the pond's own.
 	AMQP amqp.Config
 	// Concurrency is how many messages of one subscription are handled at once. Zero means 1.
-	// Above 1, the prefetch is raised to at least four times it.
 	Concurrency int
+	// Prefetch is how many messages a subscription fetches, running ones included. Zero means
+	// AMQP's PrefetchCount at concurrency 1. Above that it means a window that follows the work:
+	// Concurrency, and what the handlers will start within a tenth of a second, up to 64 MiB.
+	Prefetch int
 	// DrainTimeout is how long closing waits for running handlers before it cancels their
 	// contexts. Keep it a few seconds below the router's CloseTimeout. Zero means 10s.
 	DrainTimeout time.Duration
@@ -39,133 +33,96 @@ type SubscriberConfig struct {
 
 // Subscriber is a message.Subscriber that acks to the broker only once a message is handled
 // or has a safe copy. A nacked message waits in a tier, so it never spins. The subscriber
-// reconnects, and declares again what it finds missing.
+// reconnects, and declares again what it finds missing. It has a connection only while it needs one.
 type Subscriber struct {
-	client   *Client
-	config   SubscriberConfig
-	tiers    []time.Duration
-	prefetch int
-	link     *link.Link
-	closing  context.Context
-	close    context.CancelFunc
-
-	mu        sync.Mutex // orders Subscribe against Close
-	running   sync.WaitGroup
-	ephemeral []*workQueue
-	closed    sync.Once
+	client     *Client
+	amqp       amqp.Config
+	settings   scheduler.Settings
+	tiers      []time.Duration
+	scheduler  *scheduler.Subscriber
+	connection *consumeConnection
 }
 
 // NewSubscriber returns a subscriber on the client's broker, whatever config.AMQP.Connection
 // says. Any tiers given are declared with each subscription, and the rest at its first delivery.
 func (c *Client) NewSubscriber(config SubscriberConfig, tiers ...time.Duration) (*Subscriber, error) {
-	if err := checkSubscribing(config.AMQP); err != nil {
+	settings, err := amqpconfig.Settings(config.AMQP, config.Concurrency, config.Prefetch, config.DrainTimeout)
+	if err != nil {
 		return nil, err
 	}
-	prefetch := config.AMQP.Consume.Qos.PrefetchCount
-	switch {
-	case config.Concurrency < 0 || config.Concurrency > maxConcurrency:
-		return nil, fmt.Errorf("field Concurrency is %d; use 1 to %d", config.Concurrency, maxConcurrency)
-	case config.DrainTimeout < 0:
-		return nil, fmt.Errorf("field DrainTimeout is %s; use a positive duration", config.DrainTimeout)
-	case prefetch < 0 || prefetch > math.MaxUint16:
-		return nil, fmt.Errorf("AMQP.Consume.Qos.PrefetchCount is %d; use 0 to %d", prefetch, math.MaxUint16)
-	}
-	config.Concurrency = max(config.Concurrency, 1)
-	config.DrainTimeout = cmp.Or(config.DrainTimeout, defaultDrainTimeout)
-	if prefetch = cmp.Or(prefetch, unlimitedPrefetch); config.Concurrency > 1 {
-		prefetch = max(prefetch, prefetchPerHandler*config.Concurrency)
-	}
-
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.subscribers == nil {
+	if c.group.Draining() {
 		return nil, ErrClosed
 	}
-	s := &Subscriber{client: c, config: config, tiers: tiers, prefetch: prefetch, link: link.New(c.dial, "consume")}
-	s.closing, s.close = context.WithCancel(context.Background())
-	c.subscribers[s] = struct{}{}
+	s := &Subscriber{
+		client: c, amqp: config.AMQP, settings: settings, tiers: tiers,
+		scheduler: c.group.NewSubscriber(settings), connection: &consumeConnection{client: c},
+	}
+	// Watermill's requestreply makes a subscriber for each request, and never closes it.
+	runtime.AddCleanup(s, func(connection *consumeConnection) { connection.keepForQueues(false) }, s.connection)
 	return s, nil
-}
-
-func checkSubscribing(config amqp.Config) error {
-	return errors.Join(
-		required(config.Queue.GenerateName != nil, "Queue.GenerateName"),
-		required(config.Exchange.GenerateName != nil, "Exchange.GenerateName"),
-		required(config.QueueBind.GenerateRoutingKey != nil, "QueueBind.GenerateRoutingKey"),
-	)
 }
 
 // Subscribe declares the topic's queue and starts delivering from it. When ctx ends, the
 // subscription drains as in [Subscriber.Close] and its channel closes.
 func (s *Subscriber) Subscribe(ctx context.Context, topic string) (<-chan *message.Message, error) {
-	sub, err := s.newSubscription(ctx, topic)
+	sub, err := s.newSubscription(topic)
 	if err != nil {
 		return nil, err
 	}
-	s.mu.Lock()
-	if err = s.closing.Err(); err == nil {
-		s.running.Add(1)
-		if sub.queue.ephemeral() {
-			s.ephemeral = append(s.ephemeral, sub.queue)
-		}
+	if s.amqp.Queue.Exclusive && !s.amqp.Queue.AutoDelete {
+		s.connection.keepForQueues(true)
 	}
-	s.mu.Unlock()
-	if err != nil {
-		sub.release()
+	messages, err := s.scheduler.Subscribe(ctx, sub.shared, sub.open, func() { s.connection.release(sub.queue) })
+	if errors.Is(err, scheduler.ErrClosed) {
 		return nil, ErrClosed
-	}
-
-	// Not cut short by ctx: a router that is stopped while it starts should end without an error.
-	startup, cancel := context.WithTimeout(s.closing, subscribeTimeout)
-	defer cancel()
-	session, err := sub.open(startup, time.Now())
-	if err != nil {
-		sub.release()
-		s.running.Done()
+	} else if err != nil {
 		return nil, fmt.Errorf("subscribe to queue %q: %w", sub.queue.name, err)
 	}
-	go func() {
-		defer s.running.Done()
-		sub.run(session)
-	}()
-	return sub.out, nil
+	return messages, nil
 }
 
 // SubscribeInitialize declares the topic's queue and its bindings, and consumes nothing.
 func (s *Subscriber) SubscribeInitialize(topic string) error {
-	ctx, cancel := context.WithTimeout(s.closing, subscribeTimeout)
+	sub, err := s.newSubscription(topic)
+	if err != nil {
+		return err
+	}
+	defer s.connection.release(sub.queue)
+	if s.amqp.Queue.Exclusive {
+		s.connection.keepForQueues(true)
+	}
+	ctx, cancel := context.WithTimeout(s.client.life, scheduler.SubscribeTimeout)
 	defer cancel()
-	sub, err := s.newSubscription(ctx, topic)
-	if err != nil {
-		return err
+	_, err = sub.buildTopology(ctx)
+	return err
+}
+
+// newSubscription takes a share of the connection, which the caller must release.
+func (s *Subscriber) newSubscription(topic string) (*subscription, error) {
+	if s.scheduler.Closed() {
+		return nil, ErrClosed
 	}
-	defer sub.release()
-	conn, err := s.link.Conn(ctx)
+	params, err := amqpconfig.Source(s.amqp, topic)
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return link.Do(ctx, func() error { return sub.buildTopology(conn) })
+	queue := s.client.newWorkQueue(params, s.amqp)
+	queue.expect(s.tiers)
+	return &subscription{Subscriber: s, link: s.connection.acquire(), queue: queue, params: params, shared: queue.newSubscription()}, nil
+}
+
+// IsConnected reports that the subscriber is open, and that neither its client nor any of its
+// subscriptions is reconnecting.
+func (s *Subscriber) IsConnected() bool {
+	reconnecting := func(sub health.Subscription) bool { return sub.State == health.Reconnecting }
+	return !s.scheduler.Closed() && s.client.control.Connected() && !slices.ContainsFunc(s.scheduler.Health(), reconnecting)
 }
 
 // Close stops fetching and waits for running handlers, for up to DrainTimeout and a moment
-// more. Unstarted deliveries return to their queue, as do any that fail meanwhile, with no
-// retry spent. It may be called more than once.
+// more. Unstarted deliveries return to the front of their queue, as do any that fail meanwhile,
+// with no retry spent. It may be called more than once.
 func (s *Subscriber) Close() error {
-	s.closed.Do(func() {
-		s.mu.Lock()
-		s.close()
-		s.mu.Unlock()
-		s.running.Wait()
-		s.link.Close() // an exclusive queue goes only now
-
-		ctx, cancel := context.WithTimeout(s.client.life, farewell)
-		defer cancel()
-		for _, queue := range s.ephemeral {
-			queue.removeExpiringTiers(ctx)
-		}
-		s.client.mu.Lock()
-		defer s.client.mu.Unlock()
-		delete(s.client.subscribers, s)
-	})
+	s.scheduler.Close()
+	s.connection.close()
 	return nil
 }

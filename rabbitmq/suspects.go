@@ -5,87 +5,216 @@ import (
 	"errors"
 	"fmt"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/quorum"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-// A crash returns every prefetched message, and says nothing of which one caused it. So a
-// message that is left unsettled twice moves to the suspects queue. From there it is fetched
-// and run alone, and only a crash that happens then counts toward parking it.
+// A crash returns every prefetched message, and says nothing of which one caused it. So after
+// three crashes in a row they move to the suspects queue. From there each is fetched and run
+// alone, and only a crash that happens then counts toward parking it.
 const (
-	suspicionsToTry = 2
-	crashesToPark   = 3
+	crashesToSuspect = 3
+	crashesToPark    = 3
+	// A record with this many suspicions is a suspect's.
+	suspicionsOfASuspect = 2
 
 	suspectsPoll = 15 * time.Second // for those that another instance left
 )
 
 var (
 	errUnsettled = errors.New("it was delivered before and left unsettled")
-	errCrashes   = fmt.Errorf("the process or its connection died %d times while this message ran alone", crashesToPark)
+	errCrashes   = fmt.Errorf("the process died %d times while this message ran alone", crashesToPark)
 )
 
-// setAsideIfSuspect reports whether it took the job. Copying a redelivered message is what
-// counts its redeliveries on a classic queue, and keeps it from a quorum queue's delivery limit.
-func (j *job) setAsideIfSuspect(d *amqp091.Delivery) bool {
-	redeliveries, exact := wire.Redeliveries(d)
-	suspicions := j.record.Suspicions + redeliveries
-	if (exact && suspicions < suspicionsToTry) || j.queue.ephemeral() || !j.hasRoom() {
-		return false
+// divertIfSuspect leaves a redelivery to run in place, unless there is evidence against it
+// or its queue would soon drop it.
+func (c *channel) divertIfSuspect(arrival *scheduler.Arrival, f *fetched, d *amqp091.Delivery) {
+	// A healthy message with huge headers must not be parked for want of room for a copy's.
+	if !f.suspected || c.queue.ephemeral() || wire.Check(wire.Publishing(f.Delivery), wire.NewBudget(c.client.frameSize)) != nil {
+		return
 	}
-	j.record.Suspicions = max(j.record.Suspicions, min(suspicions, suspicionsToTry))
-	j.toSuspects, j.unhurried = j.record.Suspicions >= suspicionsToTry, true
-	s := j.session
-	s.inFlight.Go(func() {
-		// No trial starts between this copy and its ack, where a crash would leave both.
-		if !s.client.solitude.join(s.fetching) {
-			return
+	record := &arrival.Record
+	returns, exact := wire.Redeliveries(d)
+	needsCopy := exact && c.queue.nearsDeliveryLimit(returns)
+	if d.Redelivered {
+		f.onSettled = c.crashes.end
+		switch token := c.crashes.begin(); {
+		case token.uncounted: // every redelivery may be a crash, and on a classic queue only a copy counts it
+			record.Suspicions = max(record.Suspicions, min(record.Suspicions+returns, suspicionsOfASuspect))
+			needsCopy = needsCopy || !exact
+		case token.isEvidence() && (!exact || returns >= crashesToSuspect):
+			record.Suspicions = max(record.Suspicions, suspicionsOfASuspect)
 		}
-		defer s.client.solitude.part()
-		defer s.acks.flush()
-		j.settleUnseen(func(d *delivery.Delivery) error {
-			if !j.toSuspects {
-				return d.PutOff(errUnsettled)
-			}
-			defer s.wakeTrial()
-			return d.Delay(delivery.PutOff, errUnsettled, delivery.Wait{}, j.record)
-		})
-	})
-	return true
+	}
+	switch {
+	case record.Suspicions >= suspicionsOfASuspect:
+		c.suspects.expect(f)
+		arrival.Divert = func(d *scheduler.Delivery) error {
+			f.toSuspects, f.waitUntilDurable = true, true
+			return d.Delay(delivery.PutOff, errUnsettled, scheduler.Wait{}, d.Record)
+		}
+	case needsCopy:
+		arrival.Divert = func(d *scheduler.Delivery) error { return d.PutOff(errUnsettled) }
+	}
 }
 
-// clearMarked copies the marked jobs as they are, so that a clean stop adds no suspicion.
-// Those it cannot copy in time go back to their queue like the rest.
-func (s *session) clearMarked() {
-	ctx, cancel := context.WithTimeout(context.Background(), quorum.SafeAge+farewell)
+// suspectRunner fetches suspects on the subscription's own channel, so that they stop when it does.
+type suspectRunner struct {
+	channel   *channel
+	wake      chan struct{}
+	moving    atomic.Int32
+	unsettled sync.Map // *fetched → delivery.Record
+}
+
+// expect starts no suspect between f's copy and its ack, where a crash would leave both.
+func (r *suspectRunner) expect(f *fetched) {
+	r.moving.Add(1)
+	r.channel.hadSuspects.Store(true)
+	before := f.onSettled
+	f.onSettled = func() {
+		if before != nil {
+			before()
+		}
+		r.channel.acks.flush()
+		r.moving.Add(-1)
+		select {
+		case r.wake <- struct{}{}:
+		default:
+		}
+	}
+}
+
+// run lasts as long as the session.
+func (r *suspectRunner) run() {
+	c, ctx := r.channel, r.channel.session.Context()
+	for !c.queue.ephemeral() {
+		wait := time.Second
+		if c.active.Load() && r.forEach(ctx, r.runOne) == nil {
+			wait = suspectsPoll
+		}
+		select {
+		case <-r.wake:
+		case <-time.After(wait):
+		case <-ctx.Done():
+			return
+		}
+	}
+}
+
+// forEach calls next until that finds no suspect, if there are any.
+func (r *suspectRunner) forEach(ctx context.Context, next func(context.Context) (found bool, err error)) error {
+	c := r.channel
+	waiting, err := inspect(ctx, c.conn, c.client.config.Scheme.Suspects(c.queue.name).Name)
+	if link.HasCode(err, amqp091.NotFound) {
+		return nil // the next suspect has it declared again
+	}
+	for more := waiting.Messages > 0; more && err == nil; {
+		c.hadSuspects.Store(true)
+		if err = c.client.awaitPublishing(ctx); err == nil {
+			more, err = next(ctx)
+		}
+	}
+	return err
+}
+
+func (r *suspectRunner) runOne(ctx context.Context) (found bool, err error) {
+	if r.moving.Load() > 0 {
+		return false, nil
+	}
+	return r.channel.session.RunAlone(func() (*scheduler.Arrival, error) {
+		// Asked again, since the wait for a turn can be long, but briefly, since handlers are held back.
+		briefly, cancel := context.WithTimeout(ctx, time.Second)
+		defer cancel()
+		if err := r.channel.client.awaitPublishing(briefly); err != nil {
+			return nil, err
+		}
+		r.channel.acks.flush() // a crash must not repeat the calls that have ended
+		return r.fetch(ctx)
+	})
+}
+
+// fetch returns nil if there is no suspect.
+func (r *suspectRunner) fetch(ctx context.Context) (*scheduler.Arrival, error) {
+	c := r.channel
+	return link.Await(ctx, func() (*scheduler.Arrival, error) {
+		c.calls.Lock()
+		d, found, err := c.ch.Get(c.client.config.Scheme.Suspects(c.queue.name).Name, false)
+		c.calls.Unlock()
+		if !found {
+			return nil, err
+		}
+		arrival, f := c.arrive(&d)
+		crashes, _ := wire.Redeliveries(&d)
+		if arrival.Record.Suspicions += crashes; arrival.Record.Suspicions >= suspicionsOfASuspect+crashesToPark {
+			f.waitUntilDurable = true
+			arrival.Divert = func(d *scheduler.Delivery) error { return d.Park(errCrashes) }
+		}
+		r.unsettled.Store(f, arrival.Record)
+		f.onSettled = func() {
+			r.unsettled.Delete(f)
+			c.acks.flush()
+		}
+		return &arrival, nil
+	})
+}
+
+// handBack copies suspects to the work queue as they are, so that closing the channel adds no
+// suspicion. At a stop that goes for the untried ones too, since the release that comes next
+// may be a rollback that knows of no suspects queue.
+func (r *suspectRunner) handBack() {
+	c := r.channel
+	if !c.hadSuspects.Load() || !c.session.EndedCleanly() {
+		return
+	}
+	ctx, cancel := context.WithTimeout(c.client.life, quorum.SafeAge+scheduler.CloseGrace)
+	defer cancel()
+	if c.session.Stopping() && c.active.Load() {
+		const batch = 100 // what is fetched and then not copied in time counts as a crash
+		fetched := 0
+		_ = r.forEach(ctx, func(ctx context.Context) (bool, error) {
+			arrival, err := r.fetch(ctx)
+			if fetched++; fetched%batch == 0 {
+				r.copyUnsettled()
+			}
+			return arrival != nil, err
+		})
+	}
+	r.copyUnsettled()
+}
+
+func (r *suspectRunner) copyUnsettled() {
+	ctx, cancel := context.WithTimeout(r.channel.client.life, quorum.SafeAge+scheduler.CloseGrace)
 	defer cancel()
 	var copying sync.WaitGroup
-	for key := range s.marked.Range {
-		j := key.(*job)
+	for key, record := range r.unsettled.Range {
+		f := key.(*fetched)
 		copying.Go(func() {
-			hand := inHand{arrival: j.arrival, queue: j.queue, unhurried: true}
-			if !s.channel.IsClosed() && hand.Delay(ctx, delivery.Wait{Delay: span.ShortPutOff, Listed: true}, j.record) == nil {
-				j.ack()
+			durable := copier{arrival: f.arrival, queue: f.queue, waitUntilDurable: true}
+			if durable.Delay(ctx, scheduler.Wait{Delay: span.ShortPutOff, Listed: true}, record.(delivery.Record)) == nil {
+				f.Ack()
 			}
 		})
 	}
 	copying.Wait()
 }
 
-// hasRoom keeps a healthy message with huge headers from being parked for a redelivery.
-func (j *job) hasRoom() bool {
-	return wire.Check(wire.Publishing(j.Delivery), wire.NewBudget(j.queue.client.frameSize)) == nil
-}
-
-func (s *subscription) wakeTrial() {
-	s.hadSuspects.Store(true)
-	select {
-	case s.newSuspect <- struct{}{}:
-	default:
+// awaitPublishing waits until the broker answers a message, here one that goes nowhere. A
+// suspect fetched while no copy can be stored would go back unsettled, and that counts as a crash.
+func (c *Client) awaitPublishing(ctx context.Context) error {
+	probe := amqp091.Publishing{Body: []byte{0}} // an alarm lets a first message through if it has no body
+	err := c.sender.Send(ctx, confirm.Message{AllowUnroutable: true, Publishing: probe})[0]
+	if errors.Is(err, confirm.ErrRefused) {
+		return nil
 	}
+	return err
 }

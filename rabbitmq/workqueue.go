@@ -3,7 +3,7 @@ package rabbitmq
 import (
 	"context"
 	"errors"
-	"fmt"
+	"strconv"
 	"sync"
 	"time"
 
@@ -11,10 +11,14 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/span"
-	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/topology"
 )
+
+// defaultDeliveryLimit is that of a quorum queue from RabbitMQ 4.0.
+const defaultDeliveryLimit = 20
 
 // workQueue is a queue that a handler reads, and the queues that serve it.
 type workQueue struct {
@@ -29,26 +33,31 @@ type workQueue struct {
 	expiring map[string]struct{}
 }
 
-func (c *Client) newWorkQueue(topic, name string, config amqp.Config) (*workQueue, error) {
-	if err := topology.CheckName(name); err != nil {
-		return nil, fmt.Errorf("the queue name for topic %.60q is %w", topic, err)
-	}
-	if config.Queue.Arguments["x-queue-type"] == "stream" {
-		return nil, fmt.Errorf("queue %q is a stream, where every reader would see a retry; use a quorum or classic queue", name)
-	}
+func (c *Client) newWorkQueue(params amqp.BuildTopologyParams, config amqp.Config) *workQueue {
 	return &workQueue{
-		client: c, topic: topic, name: name, config: config.Queue, marshaler: lossless(config.Marshaler),
+		client: c, topic: params.Topic, name: params.QueueName, config: config.Queue, marshaler: lossless(config.Marshaler),
 		expiring: map[string]struct{}{},
-	}, nil
+	}
+}
+
+// nearsDeliveryLimit reports that a message which has been returned so often needs a copy,
+// whose count starts again, before its quorum queue drops it.
+func (q *workQueue) nearsDeliveryLimit(returns int) bool {
+	limit, err := strconv.Atoi(wire.Text(q.config.Arguments["x-delivery-limit"]))
+	if err != nil || limit < 0 {
+		limit = defaultDeliveryLimit
+	}
+	return returns >= max(1, limit*3/4)
 }
 
 // ephemeral queues go with their consumer, so nothing is declared for them until it is needed.
 func (q *workQueue) ephemeral() bool { return q.config.Exclusive || q.config.AutoDelete }
 
-func (q *workQueue) newSubscription() *delivery.Subscription {
+func (q *workQueue) newSubscription() *scheduler.Subscription {
 	c := q.client
-	return &delivery.Subscription{
-		Topic: q.topic, Queue: q.name, Namespace: c.control.VHost(), OnOutcome: c.config.OnOutcome, Logger: c.config.Logger,
+	return &scheduler.Subscription{
+		Topic: q.topic, Queue: q.name, Namespace: c.control.VHost(), Logger: c.config.Logger,
+		OnOutcome: c.config.OnOutcome, PolicyOf: c.config.PolicyOf,
 		OnTiers: func(delays []time.Duration) {
 			q.expect(delays)
 			go func() {
@@ -82,11 +91,14 @@ func (q *workQueue) prepare(ctx context.Context, since time.Time) error {
 		return err
 	}
 	_, err := q.client.declarer.queues(ctx, since, queues...)
+	if err == nil { // a subscription can do without this one, and says so when it has to
+		_, _ = q.client.declarer.queues(ctx, since, scheme.CrashCounter(q.name))
+	}
 	return err
 }
 
 // toWait addresses a copy that is to come back after wait.
-func (q *workQueue) toWait(wait delivery.Wait, p amqp091.Publishing) (outgoing, error) {
+func (q *workQueue) toWait(wait scheduler.Wait, p amqp091.Publishing) (outgoing, error) {
 	c := q.client
 	switch {
 	case q.ephemeral():
@@ -102,7 +114,7 @@ func (q *workQueue) toWait(wait delivery.Wait, p amqp091.Publishing) (outgoing, 
 }
 
 // toExpiringTier avoids the ladder, whose exit queue would outlive an ephemeral queue.
-func (q *workQueue) toExpiringTier(wait delivery.Wait, p amqp091.Publishing) outgoing {
+func (q *workQueue) toExpiringTier(wait scheduler.Wait, p amqp091.Publishing) outgoing {
 	c := q.client
 	if !wait.Listed { // two significant digits keep the tiers few
 		step := topology.Resolution
@@ -124,15 +136,18 @@ func (q *workQueue) toExpiringTier(wait delivery.Wait, p amqp091.Publishing) out
 	return out
 }
 
+func (q *workQueue) hasExpiringTiers() bool {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	return len(q.expiring) > 0
+}
+
 // removeExpiringTiers tidies up once an ephemeral queue has gone. If it fails, they expire.
 func (q *workQueue) removeExpiringTiers(ctx context.Context) {
 	q.mu.Lock()
 	tiers := q.expiring
 	q.expiring = map[string]struct{}{}
 	q.mu.Unlock()
-	if len(tiers) == 0 {
-		return
-	}
 	conn, err := q.client.control.Conn(ctx)
 	if err != nil {
 		return

@@ -17,5 +17,6 @@ func ExampleScheme_Plan() {
 	// orders.retry.10s
 	// orders.retry.5m
 	// orders.suspects
+	// orders.suspects.crashes
 	// orders_error
 }

@@ -53,6 +53,15 @@ func (s Scheme) Suspects(queue string) Queue {
 	return Queue{Name: fill(s.withDefaults().SuspectsName, queue), Arguments: arguments}
 }
 
+// CrashCounter holds the token by which a work queue's subscribers tell crashes from restarts.
+// It holds no message of the user's, and a token that nobody takes is dropped.
+func (s Scheme) CrashCounter(queue string) Queue {
+	return Queue{Name: fill(s.withDefaults().SuspectsName+".crashes", queue), Arguments: amqp091.Table{
+		"x-queue-type":  "quorum",
+		"x-message-ttl": suspectsTTL.Milliseconds(),
+	}}
+}
+
 // Plan is what a work queue needs for a policy with these delays, at priority 0 and the
 // given ones. It includes the two tiers in which messages are put off, and not the work queue.
 func (s Scheme) Plan(queue string, delays []time.Duration, priorities ...uint8) Plan {
@@ -64,7 +73,7 @@ func (s Scheme) Plan(queue string, delays []time.Duration, priorities ...uint8) 
 			plan.Queues = append(plan.Queues, s.Tier(queue, delay, priority))
 		}
 	}
-	plan.Queues = append(plan.Queues, s.Suspects(queue), s.DLQ(queue))
+	plan.Queues = append(plan.Queues, s.Suspects(queue), s.CrashCounter(queue), s.DLQ(queue))
 	return Join(plan)
 }
 

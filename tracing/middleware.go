@@ -7,7 +7,7 @@ import (
 	semconv "go.opentelemetry.io/otel/semconv/v1.37.0"
 	"go.opentelemetry.io/otel/trace"
 
-	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
@@ -19,7 +19,7 @@ func (t *Tracer) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	return func(msg *message.Message) ([]*message.Message, error) {
 		source := message.SubscribeTopicFromCtx(msg.Context())
 		attrs := []attribute.KeyValue{semconv.MessagingOperationTypeProcess, handlerKey.String(message.HandlerNameFromCtx(msg.Context()))}
-		if d := delivery.Of(msg); d != nil {
+		if d := scheduler.Of(msg); d != nil {
 			source = d.Subscription.Queue
 			attrs = append(attrs, retryKey.Int(d.Record.Retries), replayedKey.Bool(!d.Record.Replayed.IsZero()))
 		}

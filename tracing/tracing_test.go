@@ -26,6 +26,7 @@ import (
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
+	"github.com/millpond-go/millpond/rabbitmq"
 	"github.com/millpond-go/millpond/tracing"
 )
 
@@ -135,7 +136,7 @@ func TestAFailedPublishFailsItsSpan(t *testing.T) {
 	tracer, _, recorder := record()
 	r := rig.New(t, millpond.Config{})
 	err := tracer.Publisher(r.Publisher()).Publish(r.Queue, message.NewMessage("lost", nil))
-	require.ErrorIs(t, err, delivery.ErrUnroutable)
+	require.ErrorIs(t, err, rabbitmq.ErrUnroutable)
 	require.Len(t, recorder.Ended(), 1)
 	assert.Equal(t, codes.Error, recorder.Ended()[0].Status().Code)
 	assert.NotEmpty(t, errorType(recorder.Ended()[0]))

@@ -109,6 +109,7 @@ func TestParkHeldFreesOtherKeysAndAReplayDeliversTheRest(t *testing.T) {
 	assert.Equal(t, "No delayed message is held.\n", v.expect(0, "park-held"))
 	assert.Equal(t, []string{"own"}, v.names("policies"))
 
+	assert.Contains(t, v.expect(0, "dlq", "summary", "millpond"), "no queue took it")
 	v.listen("late", "events", unheard)
 	assert.Contains(t, v.expect(0, "dlq", "replay", "millpond", "--all", "--yes"), "300 messages replayed")
 	v.AwaitDepth("late", 300)

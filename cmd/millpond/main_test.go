@@ -108,9 +108,9 @@ func TestTheTableIsChosenByFlags(t *testing.T) {
 }
 
 func TestExportCoversPrioritiesTheLadderAndExits(t *testing.T) {
-	out := shell{t: t}.expect(0, "topology", "export", "orders", "--vhost", "shop", "--backoff", "5m", "--priority", "9", "--exit", "events:placed")
+	out := shell{t: t}.expect(0, "topology", "export", "orders", "--vhost", "shop", "--backoff", "5m", "--priority", "9", "--exit", "events:placed", "--allow-unroutable")
 	assert.True(t, json.Valid([]byte(out)))
-	for _, name := range []string{`"shop"`, `"orders.retry.5m.p9"`, `"millpond.delay.10ms.p9"`, `"millpond.delay.to-queue.orders"`, `"millpond.delay.to-exchange.events.`} {
+	for _, name := range []string{`"shop"`, `"orders.retry.5m.p9"`, `"millpond.delay.10ms.p9"`, `"millpond.delay.to-queue.orders"`, `"millpond.delay.to-exchange.events.`, `"millpond.delay.offer.events"`} {
 		assert.Contains(t, out, name)
 	}
 }

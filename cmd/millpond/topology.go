@@ -21,10 +21,11 @@ import (
 
 // planFlags say what a plan needs besides the tiers and DLQs.
 type planFlags struct {
-	priorities []uint
-	ladder     bool
-	exits      []string
-	vhost      string
+	priorities      []uint
+	ladder          bool
+	exits           []string
+	allowUnroutable bool
+	vhost           string
 }
 
 func (a *app) topologyCommand() *cobra.Command {
@@ -51,6 +52,7 @@ the default policy's is used. The work queue itself is yours, and is not in the 
 	flags.UintSliceVar(&p.priorities, "priority", nil, "the `PRIORITIES` that messages have, besides 0")
 	flags.BoolVar(&p.ladder, "ladder", false, "add the ladder and each QUEUE's exit, for jitter, retry.After, retry.Snooze and delayed publishes")
 	flags.StringArrayVar(&p.exits, "exit", nil, "add the ladder and an exit for delayed publishes to `EXCHANGE:KEY`, or to :QUEUE; may be repeated")
+	flags.BoolVar(&p.allowUnroutable, "allow-unroutable", false, "also add what each --exit needs for a publisher with AllowUnroutable")
 	return cmd
 }
 
@@ -81,6 +83,9 @@ func (a *app) plan(p *planFlags, queues []string) (topology.Plan, error) {
 			return topology.Plan{}, usagef("--exit is %q; write EXCHANGE:KEY, EXCHANGE: for an empty key, or :QUEUE", exit)
 		}
 		exits.Queues = append(exits.Queues, scheme.Exit(topology.Destination{Exchange: exchange, RoutingKey: key}))
+		if p.allowUnroutable {
+			exits = topology.Join(exits, scheme.ExitPlan(topology.Destination{Exchange: exchange, RoutingKey: key, AllowUnroutable: true}))
+		}
 	}
 	if p.ladder || len(p.exits) > 0 {
 		for _, priority := range priorities {

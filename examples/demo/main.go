@@ -62,7 +62,8 @@ func run() (err error) {
 	pond, err := open(os.Getenv("AMQP_URL"), queue, millpond.Config{
 		Default: millpond.Policy{
 			Retry: retry.Config{Backoff: retry.Steps(delays...)},
-			Dedup: dedup.Config{Store: dedup.NewMemoryStore(0)},
+			// This queue gets one message for each order, so a second with its correlation ID is a resend.
+			Dedup: dedup.Config{Store: dedup.NewMemoryStore(0), Key: dedup.ByCorrelationID},
 		},
 		OnOutcome: func(outcome millpond.Outcome) { outcomes <- outcome },
 		Logger:    slog.New(slog.DiscardHandler), // the narration says it all
@@ -85,9 +86,7 @@ func run() (err error) {
 	}
 
 	fmt.Printf("One handler reads queue %s, and retries after %s and %s.\n\n", queue, delays[0], delays[1])
-	fmt.Printf("  %s fails twice, then works\n  %s is sent twice\n  %s always fails\n\n", flaky, doubled, broken)
-	// Millpond trusts a new queue only after 1.5s, which would blur the times shown.
-	time.Sleep(1500 * time.Millisecond)
+	fmt.Printf("  %s fails twice, then works\n  %s is sent twice, under one correlation ID\n  %s always fails\n\n", flaky, doubled, broken)
 	for _, order := range []string{flaky, doubled, doubled, broken} {
 		msg := message.NewMessage(watermill.NewUUID(), []byte(order))
 		middleware.SetCorrelationID(order, msg)
@@ -137,7 +136,7 @@ func describe(o millpond.Outcome) string {
 	case delivery.Handled:
 		return fmt.Sprintf("handled on call %d", o.Retry+1)
 	case delivery.Duplicate:
-		return "skipped: a duplicate"
+		return "skipped: a duplicate, by its correlation ID"
 	case delivery.Parked:
 		return fmt.Sprintf("parked after %d retries", o.Retry)
 	}

@@ -87,7 +87,7 @@ func onRabbitMQ(url, queue string, config millpond.Config) (*pond, error) {
 }
 
 func deleteQueues(url, queue string) error {
-	names := []string{queue, scheme.DLQ(queue).Name, scheme.Suspects(queue).Name}
+	names := []string{queue, scheme.DLQ(queue).Name, scheme.Suspects(queue).Name, scheme.CrashCounter(queue).Name}
 	for _, delay := range delays {
 		names = append(names, scheme.Tier(queue, delay, 0).Name)
 	}

@@ -12,10 +12,13 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill"
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -36,6 +39,7 @@ type pond interface {
 	Publisher() message.Publisher
 	NewPublisher(millpond.PublisherConfig) (message.Publisher, error)
 	NewSubscriber(millpond.SubscriberConfig) (millpond.Subscriber, error)
+	Health() health.Report
 	Close() error
 }
 
@@ -45,7 +49,8 @@ func inMemory(_ *testing.T, config millpond.Config) (pond, error) { return millp
 
 func onRabbitMQ(queueType string) transport {
 	return func(t *testing.T, config millpond.Config) (pond, error) {
-		config.AMQP = rig.QueueConfig(testenv.AMQPURL(t), queueType)
+		config.AMQP.Connection.AmqpURI = testenv.AMQPURL(t)
+		config.AMQP.Queue.Arguments["x-queue-type"] = queueType
 		return millpond.New(config)
 	}
 }
@@ -72,10 +77,20 @@ type service struct {
 	outcomes list[millpond.Outcome]
 }
 
-func newService(t *testing.T, open transport, policy millpond.Policy) *service {
-	s := &service{t: t}
+func newConfig() millpond.Config {
+	config := millpond.Config{AMQP: amqp.NewDurableQueueConfig(""), Logger: slog.New(slog.DiscardHandler)}
+	config.AMQP.Queue.Arguments = amqp091.Table{}
+	return config
+}
+
+func newService(t *testing.T, open transport, policy millpond.Policy, changes ...func(*amqp.Config)) *service {
+	s, config := &service{t: t}, newConfig()
+	config.Default, config.OnOutcome = policy, s.outcomes.add
+	for _, change := range changes {
+		change(&config.AMQP)
+	}
 	var err error
-	s.pond, err = open(t, millpond.Config{Default: policy, Logger: slog.New(slog.DiscardHandler), OnOutcome: s.outcomes.add})
+	s.pond, err = open(t, config)
 	require.NoError(t, err)
 	t.Cleanup(func() { require.NoError(t, s.Close()) })
 	return s
@@ -146,6 +161,20 @@ func (s *service) await(kind delivery.Kind, n int) []millpond.Outcome {
 	s.t.Helper()
 	s.until(func() bool { return len(s.of(kind)) >= n })
 	return s.of(kind)
+}
+
+// awaitStates waits for the subscriptions to be in these states, in any order.
+func (s *service) awaitStates(want ...health.State) {
+	s.t.Helper()
+	slices.Sort(want)
+	s.until(func() bool {
+		var states []health.State
+		for _, sub := range s.Health().Subscriptions {
+			states = append(states, sub.State)
+		}
+		slices.Sort(states)
+		return slices.Equal(want, states)
+	})
 }
 
 func (s *service) until(done func() bool) {

@@ -1,12 +1,16 @@
 package behaviour
 
 import (
+	"cmp"
+	"runtime"
 	"sync/atomic"
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/components/metrics"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/assert"
 
 	"github.com/millpond-go/millpond"
@@ -54,6 +58,8 @@ func TestHowAMessageIsSettled(t *testing.T) {
 		outer, inner middlewares
 		handler      message.HandlerFunc
 		publisher    message.Publisher
+		topic        string
+		timeout      time.Duration
 		calls        int32
 		outcomes     []delivery.Kind
 		reason       string
@@ -81,6 +87,29 @@ func TestHowAMessageIsSettled(t *testing.T) {
 			_, _ = next(msg)
 			return nil, errBoom
 		})},
+		"a failure outside, before us": {handler: returning(nil), outcomes: parked, reason: "in front", outer: around(func(message.HandlerFunc, *message.Message) (outputs, error) {
+			return nil, errBoom
+		})},
+		"a panic outside": {handler: returning(nil), outcomes: parked, reason: "in front", outer: around(func(message.HandlerFunc, *message.Message) (outputs, error) {
+			panic(errBoom)
+		})},
+		"Goexit": {calls: 2, outcomes: parked, reason: "Goexit", handler: func(*message.Message) (outputs, error) {
+			runtime.Goexit()
+			return nil, nil
+		}},
+		"the policy's Timeout": {timeout: 50 * ms, handler: awaitCancel, calls: 2, outcomes: parked, reason: "longer than its Timeout of 50ms"},
+		"a success past the policy's Timeout": {timeout: 50 * ms, calls: 1, outcomes: handled, handler: func(msg *message.Message) (outputs, error) {
+			<-msg.Context().Done()
+			return withOutput(msg)
+		}},
+		"InstantAck long before us": {handler: returning(errBoom), calls: 2, outcomes: parked, reason: "boom", outer: around(func(next message.HandlerFunc, msg *message.Message) (outputs, error) {
+			msg.Ack()
+			time.Sleep(1200 * ms)
+			return next(msg)
+		})},
+		"an output that no queue takes":        {handler: withOutput, topic: "nowhere", calls: 1, outcomes: []delivery.Kind{delivery.OutputParked, delivery.Handled}},
+		"an invalid output":                    {handler: withOutput, topic: " ", calls: 2, outcomes: parked, reason: "the queue name is blank"},
+		"an invalid output, behind InstantAck": {outer: instantAck, handler: withOutput, topic: " ", calls: 2, outcomes: parked, reason: "the queue name is blank"},
 		"a call repeated outside": {handler: returning(nil), calls: 2, outcomes: handled, outer: around(func(next message.HandlerFunc, msg *message.Message) (outputs, error) {
 			_, _ = next(msg)
 			return next(msg)
@@ -90,6 +119,7 @@ func TestHowAMessageIsSettled(t *testing.T) {
 			eachTransport(t, func(t *testing.T, open transport) {
 				policy := steps(20 * ms)
 				policy.Dedup.Store = dedup.NewMemoryStore(0)
+				policy.Timeout = c.timeout
 				s := newService(t, open, policy)
 				s.declare("out")
 				publisher := c.publisher
@@ -99,7 +129,8 @@ func TestHowAMessageIsSettled(t *testing.T) {
 				var calls atomic.Int32
 				router := s.router(c.outer...)
 				router.AddMiddleware(c.inner...)
-				router.AddHandler("handler", "in", s.subscriber(millpond.SubscriberConfig{}), "out", publisher, func(msg *message.Message) (outputs, error) {
+				router.AddSubscriberDecorators(metrics.NewPrometheusMetricsBuilder(prometheus.NewRegistry(), "", "").DecorateSubscriber) // it watches each message's ack
+				router.AddHandler("handler", "in", s.subscriber(millpond.SubscriberConfig{}), cmp.Or(c.topic, "out"), publisher, func(msg *message.Message) (outputs, error) {
 					calls.Add(1)
 					return c.handler(msg)
 				})

@@ -16,9 +16,9 @@ import (
 
 // The patch lets a delivery be acked while its copy is still on the way.
 const (
-	patchedFile  = "../../rabbitmq/broker.go"
-	awaitConfirm = "return c.store(ctx, p)[0]"
-	skipConfirm  = "go c.store(context.WithoutCancel(ctx), p); return nil"
+	patchedFile  = "../../rabbitmq/copier.go"
+	awaitConfirm = "return h.queue.client.store(ctx, p)[0]"
+	skipConfirm  = "go h.queue.client.store(context.WithoutCancel(ctx), p); return nil"
 )
 
 func TestLedgerCatchesAnAckBeforeTheConfirm(t *testing.T) {

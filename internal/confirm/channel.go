@@ -14,7 +14,7 @@ import (
 	"golang.org/x/sync/semaphore"
 
 	"github.com/millpond-go/millpond/internal/link"
-	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
 // request is a message and what is known of it so far.
@@ -179,7 +179,7 @@ func (c *channel) collect(attempts []attempt, requests []*request) {
 // number, and a needless error costs a duplicate where a missed one would cost the message.
 func (c *channel) markReturned(r amqp091.Return) {
 	err := fmt.Errorf("%w: no queue is bound for exchange %q and routing key %q (%d %s)",
-		delivery.ErrUnroutable, r.Exchange, r.RoutingKey, r.ReplyCode, r.ReplyText)
+		scheduler.ErrUnroutable, r.Exchange, r.RoutingKey, r.ReplyCode, r.ReplyText)
 	for a := range c.pending {
 		if a.returned == nil && a.couldBe(&r) {
 			a.returned = err

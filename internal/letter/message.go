@@ -84,6 +84,9 @@ func (m *Message) readForeign(headers amqp091.Table) (failed amqp091.Table) {
 	m.Parked = at
 	if routeKnown && death("reason") == "expired" && strings.Contains(death("queue"), ".delay.") {
 		m.Reason, m.Delayed = "a delayed message was due, but its exit queue was gone", m.Queue == ""
+		if strings.Contains(death("queue"), ".delay.to-") {
+			m.Reason = "a delayed message was due, but no queue took it"
+		}
 		return nil
 	}
 	m.Reason = deathReason(last)

@@ -3,6 +3,8 @@ package link
 import (
 	"context"
 	"errors"
+	"io"
+	"net"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 )
@@ -55,4 +57,13 @@ func (l *Link) OnChannel(ctx context.Context, use func(*amqp091.Channel) error) 
 func HasCode(err error, code int) bool {
 	refusal, ok := errors.AsType[*amqp091.Error](err)
 	return ok && refusal.Code == code
+}
+
+// IsUnreachable reports whether a connection failed for want of a running broker, and was not refused by one.
+func IsUnreachable(err error) bool {
+	if failure, ok := errors.AsType[*net.OpError](err); ok {
+		return failure.Op != "remote error" // which is a TLS alert
+	}
+	return errors.Is(err, io.EOF) || errors.Is(err, context.DeadlineExceeded) ||
+		HasCode(err, amqp091.FrameError) || HasCode(err, amqp091.ChannelError) || HasCode(err, amqp091.ConnectionForced) || HasCode(err, amqp091.InternalError)
 }

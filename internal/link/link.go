@@ -115,6 +115,14 @@ func (l *Link) Conn(ctx context.Context) (*amqp091.Connection, error) {
 	}
 }
 
+// Connected reports whether the connection is live. If not, it has one made in the background.
+func (l *Link) Connected() bool {
+	now, cancel := context.WithCancel(context.Background())
+	cancel()
+	_, err := l.Conn(now)
+	return err == nil
+}
+
 func (l *Link) redial(lost bool) {
 	logger := l.config.Logger.With("connection", l.name)
 	if lost {

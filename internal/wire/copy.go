@@ -10,6 +10,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -33,35 +34,30 @@ func IsBrokers(key string) bool {
 		strings.HasPrefix(key, "x-first-death-") || strings.HasPrefix(key, "x-last-death-")
 }
 
-// Resume returns the record that a delivery from queue goes on with.
-func Resume(d *amqp091.Delivery, queue string) delivery.Record {
-	return delivery.ResumeRecord(queue, Lookup(d.Headers))
-}
-
 // Original undoes [Copy] and the broker's dead-lettering, for a delivery that belongs to queue.
 // Another queue's copy, as read from a shared error queue, keeps its present route and its poison keys.
 func Original(d amqp091.Delivery, queue string) amqp091.Delivery {
 	if !isCopy(d.Headers) {
 		return d
 	}
-	header := Lookup(d.Headers)
+	lookup := Lookup(d.Headers)
 	headers := amqp091.Table{}
 	for key, value := range d.Headers {
-		if !delivery.IsBookkeeping(key) && !IsBrokers(key) {
+		if !header.IsBookkeeping(key) && !IsBrokers(key) {
 			headers[key] = value
 		}
 	}
 
-	if record := delivery.ReadRecord(header); record.Queue == queue || record.Queue == "" {
+	if record := delivery.ReadRecord(lookup); record.Queue == queue || record.Queue == "" {
 		if _, ok := d.Headers[HeaderRoutingKey]; ok {
-			d.Exchange, d.RoutingKey = header(HeaderExchange), header(HeaderRoutingKey)
+			d.Exchange, d.RoutingKey = lookup(HeaderExchange), lookup(HeaderRoutingKey)
 		}
 		if !record.Parked.IsZero() {
 			DeletePoisonKeys(headers)
 		}
 	}
 	d.Expiration = ownExpiration(d.Headers, d.Expiration)
-	if userID := header(headerUserID); userID != "" {
+	if userID := lookup(headerUserID); userID != "" {
 		d.UserId = userID
 	}
 	if cc, ok := d.Headers[headerCC]; ok {
@@ -88,7 +84,7 @@ func DeletePoisonKeys(headers amqp091.Table) {
 
 func isCopy(headers amqp091.Table) bool {
 	for key := range headers {
-		if delivery.IsBookkeeping(key) {
+		if header.IsBookkeeping(key) {
 			return true
 		}
 	}
@@ -107,7 +103,7 @@ func Copy(original amqp091.Delivery, record delivery.Record) amqp091.Publishing 
 // Bare returns a publishing of an [Original] with nothing added, for one with no room to spare.
 func Bare(original amqp091.Delivery) amqp091.Publishing {
 	p := Detach(Publishing(original), "", "")
-	maps.DeleteFunc(p.Headers, func(key string, _ any) bool { return delivery.IsBookkeeping(key) })
+	maps.DeleteFunc(p.Headers, func(key string, _ any) bool { return header.IsBookkeeping(key) })
 	return p
 }
 

@@ -8,7 +8,7 @@ import (
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
-	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
 // The client library drops its connection on a message past any of these, each time it is delivered.
@@ -35,7 +35,7 @@ func WaitingBudget(frameSize int) Budget { return Budget(frameSize / 8 * 7) }
 func ParkedBudget(frameSize int) Budget { return Budget(frameSize - frameOverhead) }
 
 // Check says why the broker or its clients could not handle p, before that costs a connection.
-// Headers over budget give an error that matches delivery.ErrTooLarge.
+// Headers over budget give an error that matches scheduler.ErrTooLarge.
 func Check(p amqp091.Publishing, budget Budget) error {
 	size, err := fieldSize(p.Headers, 0)
 	if err != nil {
@@ -52,10 +52,10 @@ func Check(p amqp091.Publishing, budget Budget) error {
 		size += len(property.value)
 	}
 	if size > int(budget) {
-		return fmt.Errorf("%w: with the properties they take %d bytes, and the limit is %d", delivery.ErrTooLarge, size, budget)
+		return fmt.Errorf("%w: with the properties they take %d bytes, and the limit is %d", scheduler.ErrTooLarge, size, budget)
 	}
 	if len(p.Headers) > maxElements-spareElements {
-		return fmt.Errorf("%w: there are %d, and the limit is %d", delivery.ErrTooLarge, len(p.Headers), maxElements-spareElements)
+		return fmt.Errorf("%w: there are %d, and the limit is %d", scheduler.ErrTooLarge, len(p.Headers), maxElements-spareElements)
 	}
 	for _, key := range [...]string{"CC", "BCC"} {
 		if value, ok := p.Headers[key]; ok {
@@ -134,7 +134,7 @@ func checkContainer(elements, depth int) error {
 	case depth > maxNesting:
 		return errTooDeep
 	case elements > maxElements:
-		return fmt.Errorf("%w: a table or array has %d elements, and the limit is %d", delivery.ErrTooLarge, elements, maxElements)
+		return fmt.Errorf("%w: a table or array has %d elements, and the limit is %d", scheduler.ErrTooLarge, elements, maxElements)
 	}
 	return nil
 }

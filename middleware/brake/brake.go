@@ -1,7 +1,7 @@
 // Package brake stops a handler from fetching while something that it needs is down, so
 // that a backlog keeps its retries.
 //
-// It belongs inside the retry middleware. While it is closed a failure is put off and
+// It belongs inside the retry middleware. While it is engaged a failure is put off and
 // spends no retry, and every other failure passes through. Alone, it only pauses.
 package brake
 
@@ -13,36 +13,39 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
-var errClosed = errors.New("the handler is paused")
+var errPaused = errors.New("the handler is paused")
 
 type state int
 
 const (
-	open    state = iota
-	paused        // by hand, until Resume
-	tripped       // waiting for the next probe
-	seeking       // the next message is the probe
-	probing       // the probe is running
+	released state = iota
+	paused         // by hand, until Resume
+	tripped        // waiting for the next probe
+	seeking        // the next message is the probe
+	probing        // the probe is running
 )
 
-var flows = [...]delivery.Flow{
-	open: delivery.FlowFull, paused: delivery.FlowNone, tripped: delivery.FlowNone,
-	seeking: delivery.FlowOne, probing: delivery.FlowOne,
+var flows = [...]scheduler.Flow{
+	released: scheduler.FlowFull, paused: scheduler.FlowNone, tripped: scheduler.FlowWait,
+	seeking: scheduler.FlowOne, probing: scheduler.FlowOne,
 }
 
 // Brake is one handler's brake.
 type Brake struct {
-	config    Config
-	onOutcome func(delivery.Outcome)
+	config     Config
+	onOutcome  func(delivery.Outcome)
+	middleware message.HandlerMiddleware
+	ordinary   *admittedCall
 
 	mu             sync.Mutex
 	state          state
-	epoch          int                      // changes with the state, so that a stale timer or probe can tell
-	steered        []*delivery.Subscription // several if routers share a handler's name
+	epoch          int                       // changes with the state, so that a stale timer or probe can tell
+	steered        []*scheduler.Subscription // several if routers share a handler's name
 	handler, queue string
 	failing        map[string]bool
 	lastProbe      string
@@ -51,14 +54,16 @@ type Brake struct {
 	reporting      bool // one reporter at a time keeps them in order
 }
 
-// New returns an open brake for one handler, or what is wrong with config.
-// onOutcome, which may be nil, hears when it closes and opens.
+// New returns a released brake for one handler, or what is wrong with config.
+// onOutcome, which may be nil, hears when it is engaged and released.
 func New(config Config, onOutcome func(delivery.Outcome)) (*Brake, error) {
 	config = config.withDefaults()
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	return &Brake{config: config, onOutcome: onOutcome, failing: map[string]bool{}}, nil
+	b := &Brake{config: config, onOutcome: onOutcome, failing: map[string]bool{}}
+	b.middleware, b.ordinary = scheduler.Middleware(b.handle, b.bind), &admittedCall{brake: b}
+	return b, nil
 }
 
 // Pause stops fetching until [Brake.Resume]. Running handlers finish.
@@ -67,56 +72,53 @@ func (b *Brake) Pause() {
 	b.set(paused, nil)
 }
 
-// Resume opens the brake, however it was closed.
+// Resume releases the brake, however it was engaged.
 func (b *Brake) Resume() {
 	defer b.lock()()
-	b.set(open, nil)
+	b.set(released, nil)
 }
 
 // Middleware is the brake's message.HandlerMiddleware.
-func (b *Brake) Middleware(next message.HandlerFunc) message.HandlerFunc {
-	return delivery.Wrap(func(d *delivery.Delivery, msg *message.Message) ([]*message.Message, error) {
-		epoch, admitted := b.admit(d, msg)
-		if !admitted {
-			return nil, d.PutOff(errClosed)
-		}
-		outputs, err := d.Call(next, msg)
-		return d.Then(outputs, err, func(err error) error {
-			if b.observe(d, epoch, err) {
-				return d.PutOff(err)
-			}
-			return err
-		})
-	})
-}
+func (b *Brake) Middleware(next message.HandlerFunc) message.HandlerFunc { return b.middleware(next) }
 
-// admit makes a subscriber that cannot stop fetching wait here instead.
-func (b *Brake) admit(d *delivery.Delivery, msg *message.Message) (epoch int, admitted bool) {
-	for {
-		b.mu.Lock()
-		b.handler, b.queue = d.Subscription.Handler(), d.Subscription.Queue
-		if d.Owned() && !slices.Contains(b.steered, d.Subscription) {
-			b.steered = append(b.steered, d.Subscription)
-			d.Subscription.SetFlow(flows[b.state])
-		}
-		if admitted = b.state == open || b.state == seeking; b.state == seeking {
-			b.set(probing, nil)
-		}
-		epoch = b.epoch
-		b.mu.Unlock()
-		if admitted || d.Owned() {
-			return epoch, admitted
-		}
-		select {
-		case <-time.After(minProbe):
-		case <-msg.Context().Done():
-			return epoch, false
-		}
+func (b *Brake) bind(sub *scheduler.Subscription) {
+	defer b.lock()()
+	b.handler, b.queue = sub.Handler(), sub.Queue
+	if sub.SetFlow(flows[b.state]) {
+		b.steered = append(b.steered, sub)
 	}
 }
 
+func (b *Brake) handle(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	b.mu.Lock()
+	found, call := b.state, b.ordinary
+	if found == seeking {
+		b.set(probing, nil)
+		call = &admittedCall{b, b.epoch}
+	}
+	b.mu.Unlock()
+	if found != released && found != seeking {
+		return nil, d.Postpone(errPaused)
+	}
+	return d.Try(next, msg, call)
+}
+
+// admittedCall is a probe if it has the brake's present epoch.
+type admittedCall struct {
+	brake *Brake
+	epoch int
+}
+
+// Decide implements scheduler.Decider.
+func (c *admittedCall) Decide(d *scheduler.Delivery, err error) error {
+	if c.brake.observe(d, c.epoch, err) {
+		return d.PutOff(err)
+	}
+	return err
+}
+
 // observe reports whether the failure is the outage's, and so costs no retry.
-func (b *Brake) observe(d *delivery.Delivery, epoch int, err error) (spared bool) {
+func (b *Brake) observe(d *scheduler.Delivery, epoch int, err error) (spared bool) {
 	if b.config.Failures == Never {
 		return false
 	}
@@ -124,14 +126,14 @@ func (b *Brake) observe(d *delivery.Delivery, epoch int, err error) (spared bool
 	counts := err != nil && !d.Returning() && b.counts(err)
 	var identity string
 	if counts {
-		identity = d.Identity()
+		identity = d.InputIdentity()
 	}
 
 	defer b.lock()()
 	isProbe := b.state == probing && b.epoch == epoch
 	switch {
 	case isProbe && succeeded:
-		b.set(open, nil)
+		b.set(released, nil)
 	case isProbe && !counts:
 		b.set(seeking, nil) // a duplicate, say, which shows nothing
 	case isProbe:
@@ -139,7 +141,7 @@ func (b *Brake) observe(d *delivery.Delivery, epoch int, err error) (spared bool
 		// so it goes on with its schedule.
 		spared, b.lastProbe = identity != b.lastProbe, identity
 		b.trip(min(2*b.wait, b.config.MaxProbe), err)
-	case b.state != open:
+	case b.state != released:
 		spared = counts
 	case succeeded:
 		clear(b.failing)
@@ -172,9 +174,9 @@ func (b *Brake) trip(wait time.Duration, cause error) {
 }
 
 func (b *Brake) set(next state, cause error) {
-	if wasOpen := b.state == open; wasOpen != (next == open) {
+	if wasReleased := b.state == released; wasReleased != (next == released) {
 		outcome := delivery.Outcome{Kind: delivery.Resumed, Handler: b.handler, Queue: b.queue, Err: cause, Started: time.Now()}
-		if wasOpen {
+		if wasReleased {
 			outcome.Kind = delivery.Paused
 		}
 		b.unreported = append(b.unreported, outcome)
@@ -183,9 +185,7 @@ func (b *Brake) set(next state, cause error) {
 	}
 	b.state = next
 	b.epoch++
-	for _, subscription := range b.steered {
-		subscription.SetFlow(flows[next])
-	}
+	b.steered = slices.DeleteFunc(b.steered, func(sub *scheduler.Subscription) bool { return !sub.SetFlow(flows[next]) })
 }
 
 // lock returns an unlock that then reports any change, so that the hook may call Pause or Resume.

@@ -19,7 +19,7 @@ type Config struct {
 	// Inbox, in place of Store, commits each key in the handler's own transaction.
 	// It has no use for Lease or WhenDown.
 	Inbox Inbox `json:"-" yaml:"-"`
-	// Key says which messages are the same. Zero means [ByContent].
+	// Key says which messages are the same. Zero means [ByIDAndContent].
 	Key Key
 	// Window is how long a handled message is remembered. Zero means 1h.
 	Window time.Duration `json:",omitzero" yaml:",omitempty"`
@@ -39,7 +39,7 @@ const NoMaxHold time.Duration = math.MaxInt64
 type Fallback string
 
 const (
-	// FailClosed puts every message off until the store is back.
+	// FailClosed starts no call until the store is back.
 	FailClosed Fallback = "fail-closed"
 	// FailOpen handles messages unchecked, so a duplicate may be handled too, even at the same time.
 	FailOpen Fallback = "fail-open"
@@ -50,7 +50,7 @@ const (
 	maxWindow = 10 * span.Max
 )
 
-var defaults = Config{Key: ByContent, Window: time.Hour, Lease: 30 * time.Second, MaxHold: span.Day, WhenDown: FailClosed}
+var defaults = Config{Key: ByIDAndContent, Window: time.Hour, Lease: 30 * time.Second, MaxHold: span.Day, WhenDown: FailClosed}
 
 // Or returns c with each unset field taken from parent. Store and Inbox count as one field.
 func (c Config) Or(parent Config) Config {

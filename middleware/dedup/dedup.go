@@ -3,7 +3,7 @@
 // It claims the message's [Key] in a [Store] before the handler runs. Once the handler has
 // succeeded and its outputs are published it commits the key; otherwise it releases it.
 // A message whose key is committed is acked without a call. One whose key is claimed
-// elsewhere is put off, as is every message while the store is down, and that spends no retry.
+// elsewhere is put off, and while the store is down messages wait where they are. Neither spends a retry.
 //
 // With a Store, a crash between the handler's work and the commit runs the handler again.
 // An [Inbox] closes that gap for work in the same database.
@@ -21,6 +21,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/google/uuid"
 
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -33,77 +34,85 @@ func New(config Config) (message.HandlerMiddleware, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	c := &deduplicator{Config: config}
-	// A claim or renewal must leave time to use it, or to try again.
-	c.leaseCalls.timeout, c.lastCalls.timeout = min(storeTimeout, config.Lease/3), storeTimeout
-	handle := c.withStore
-	switch {
-	case config.Inbox != nil:
-		handle = c.withInbox
-	case config.Store == nil || config.Store == None:
+	if config.Inbox == nil && (config.Store == nil || config.Store == None) {
 		return func(next message.HandlerFunc) message.HandlerFunc { return next }, nil
 	}
-	return func(next message.HandlerFunc) message.HandlerFunc {
-		return delivery.Wrap(func(d *delivery.Delivery, msg *message.Message) ([]*message.Message, error) {
-			key, err := config.Key.of(d, msg)
-			if err != nil {
-				return nil, err
-			}
-			if key != "" {
-				d.Identify(key)
-			}
-			return handle(d, key, next, msg)
-		})
-	}, nil
+	dd := &deduplicator{Config: config}
+	dd.commits.send, dd.releases.send = dd.commit, dd.release
+	dd.batches, _ = config.Store.(BatchStore)
+	return scheduler.Middleware(dd.handle, func(sub *scheduler.Subscription) {
+		if dd.batches != nil {
+			sub.SetPreparer(dd)
+		}
+	}), nil
 }
 
 type deduplicator struct {
 	Config
-	leaseCalls, lastCalls deadlines
+	batches           BatchStore // nil if the store takes one key at a time
+	commits, releases endedClaims
 }
 
-func (c *deduplicator) withStore(d *delivery.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
-	if key == "" {
-		return d.Call(next, msg)
+func (dd *deduplicator) handle(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	key, err := dd.Key.of(d, msg)
+	if err != nil {
+		return nil, err
 	}
-	l := newLease(msg.Context(), c, key, uuid.NewString())
-	switch state, err := l.claim(); {
-	case err != nil && c.WhenDown == FailOpen:
+	if key != "" {
+		d.Identify(key)
+	}
+	switch {
+	case dd.Inbox != nil:
+		return dd.withInbox(d, key, next, msg)
+	case key == "":
+		return scheduler.Call(next, msg)
+	}
+
+	c := dd.takePrepared(d, key)
+	c.delivery, c.values = d, msg.Context()
+	if !c.isFresh() {
+		err = c.take()
+	}
+	if err != nil && dd.WhenDown == FailOpen {
 		d.Subscription.Log().Warn("the dedup store is down; handling the message unchecked", "error", err)
-	case err != nil:
-		return nil, d.PutOff(fmt.Errorf("%w: %w", ErrUnavailable, err))
-	case state == Committed:
+		return d.Try(next, msg, c)
+	}
+	if err != nil && !c.storeTakesOtherKeys(err) {
+		if d.Prepared == nil {
+			d.Prepared = c // the claim may have landed, so the next try must be the same owner's
+		}
+		d.Subscription.StoreDown(err)
+		return nil, d.Postpone(err)
+	}
+	d.Subscription.StoreUp()
+	if err != nil && c.take() != nil { // a fault with one key must not stop its queue
+		return nil, d.PutOff(err)
+	}
+
+	switch c.state {
+	case Claimed:
+		c.keepAlive()
+		return d.Try(next, msg, c)
+	case Committed:
 		d.Resolve(delivery.Duplicate, nil)
 		return nil, nil
-	case state != Claimed:
-		return nil, d.PutOff(ErrInFlight)
 	}
-
-	ctx := l.start(msg.Context())
-	outputs, err := call(ctx, d, next, msg)
-	err = explain(ctx, err)
-	return d.Then(outputs, err, func(err error) error {
-		if err == nil && !d.Resolved() {
-			if err := l.commit(); err != nil {
-				d.Subscription.Log().Error("cannot commit a dedup key; a resend of this message would be handled again", "error", err)
-			}
-			return nil
-		}
-		if err := l.release(); err != nil {
-			d.Subscription.Log().Warn("cannot release a dedup key; the message is put off until its lease ends", "error", err)
-		}
-		if errors.Is(err, ErrLeaseLost) {
-			return d.PutOff(err)
-		}
-		return err
-	})
+	return nil, d.PutOff(ErrInFlight)
 }
 
-// call runs the handler with ctx, which the middlewares further out do not see.
-func call(ctx context.Context, d *delivery.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
-	defer msg.SetContext(msg.Context())
-	msg.SetContext(ctx)
-	return d.Call(next, msg)
+// takePrepared returns the claim that was made ahead, unless an outer middleware has changed
+// what the key is made of. The scheduler releases one that is left.
+func (dd *deduplicator) takePrepared(d *scheduler.Delivery, key string) *claim {
+	if c, ok := d.Prepared.(*claim); ok && c.deduplicator == dd && c.key == key {
+		d.Prepared = nil
+		return c
+	}
+	return &claim{deduplicator: dd, key: key, owner: uuid.NewString()}
+}
+
+// storeContext has the handler's values, and outlasts its cancellation.
+func storeContext(values context.Context, timeout time.Duration) (context.Context, context.CancelFunc) {
+	return context.WithTimeout(context.WithoutCancel(values), timeout)
 }
 
 // explain adds to a handler's failure that we cancelled it, if we did.

@@ -134,12 +134,12 @@ func TestNoMaxHoldOverridesAnInheritedLimit(t *testing.T) {
 	})
 }
 
-func TestAStoreThatIsDownPutsOffUnlessFailOpen(t *testing.T) {
+func TestAStoreThatIsDownPausesUnlessFailOpen(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		store := newFlakyStore()
 		store.stalled.Store(true)
 		outcome := newWorker(t, dedup.Config{Store: store}, succeed).deliver(order)
-		require.Equal(t, delivery.PutOff, outcome.Kind)
+		require.Equal(t, delivery.Paused, outcome.Kind)
 		require.ErrorIs(t, outcome.Err, dedup.ErrUnavailable)
 		require.Equal(t, delivery.Handled, newWorker(t, dedup.Config{Store: store, WhenDown: dedup.FailOpen}, succeed).deliver(order).Kind)
 	})

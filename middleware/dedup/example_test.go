@@ -7,7 +7,6 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
 	"github.com/millpond-go/millpond/middleware/dedup"
 )
@@ -23,9 +22,9 @@ func Example() {
 		return nil, nil
 	})
 
-	for _, payload := range []string{"reserve", "reserve", "charge"} {
-		msg := message.NewMessage(watermill.NewUUID(), []byte(payload))
-		middleware.SetCorrelationID("order-1", msg)
+	reserve := message.NewMessage(watermill.NewUUID(), []byte("reserve"))
+	charge := message.NewMessage(watermill.NewUUID(), []byte("charge"))
+	for _, msg := range []*message.Message{reserve, reserve.Copy(), charge} {
 		if _, err := handle(msg); err != nil {
 			log.Fatal(err)
 		}

@@ -11,6 +11,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -21,7 +22,7 @@ var errBroken = errors.New("broken")
 // worker plays the router and a transport around retry(dedup(handler)).
 type worker struct {
 	chain       message.HandlerFunc
-	source      delivery.Source
+	properties  scheduler.Properties
 	queue       string
 	publishWith func([]*message.Message) error
 }
@@ -35,35 +36,48 @@ func newWorker(t *testing.T, config dedup.Config, handler message.HandlerFunc) w
 	return worker{chain: again(deduplicate(handler)), queue: "orders", publishWith: func([]*message.Message) error { return nil }}
 }
 
-func (w worker) deliver(msg *message.Message) (outcome delivery.Outcome) {
-	source := w.source
-	source.Broker = keeper{received: msg}
-	source.Subscription = &delivery.Subscription{
-		Queue:     w.queue,
-		Logger:    slog.New(slog.DiscardHandler),
-		OnOutcome: func(o delivery.Outcome) { outcome = o },
-	}
-	d := delivery.New(context.Background(), source)
-	msg = msg.Copy()
-	d.Offer(context.Background(), msg)
-	if outputs, err := w.chain(msg); err != nil || w.publishWith(outputs) != nil {
-		msg.Nack()
-	} else {
-		msg.Ack()
-	}
-	d.Settle(d.Await(context.Background()))
-	return outcome
+// deliver returns the first outcome of a subscription that has this one message.
+func (w worker) deliver(msg *message.Message) delivery.Outcome {
+	outcomes := make(chan delivery.Outcome, 8)
+	sub := &scheduler.Subscription{Queue: w.queue, Logger: slog.New(slog.DiscardHandler), OnOutcome: func(o delivery.Outcome) { outcomes <- o }}
+	group := scheduler.NewGroup(context.Background())
+	defer group.Drain()
+	messages, _ := group.NewSubscriber(scheduler.Settings{Concurrency: 1, Prefetch: 1, DrainTimeout: time.Minute}).Subscribe(context.Background(), sub,
+		func(_ context.Context, session *scheduler.Session) (scheduler.Channel, error) {
+			return &transport{session: session, msg: msg, properties: w.properties}, nil
+		}, func() {})
+	go func() {
+		for msg := range messages {
+			if outputs, err := w.chain(msg); err != nil || w.publishWith(outputs) != nil {
+				msg.Nack()
+			} else {
+				msg.Ack()
+			}
+		}
+	}()
+	return <-outcomes
 }
 
-// keeper is a broker that accepts every delayed copy.
-type keeper struct {
-	delivery.Broker
-	received *message.Message
+// transport has one message, and accepts every delayed copy.
+type transport struct {
+	scheduler.Fetched
+	session    *scheduler.Session
+	msg        *message.Message
+	properties scheduler.Properties
 }
 
-func (k keeper) Received() *message.Message                                { return k.received.Copy() }
-func (keeper) Delay(context.Context, delivery.Wait, delivery.Record) error { return nil }
-func (keeper) Returning() bool                                             { return false }
+func (t *transport) Consume(context.Context, int) error {
+	t.session.Receive(scheduler.Arrival{Fetched: t})
+	return nil
+}
+
+func (*transport) Cancel(context.Context, bool) (bool, error)                   { return false, nil }
+func (*transport) Close()                                                       {}
+func (*transport) Ack()                                                         {}
+func (*transport) Delay(context.Context, scheduler.Wait, delivery.Record) error { return nil }
+func (t *transport) Decode() (*message.Message, error)                          { return t.Received(), nil }
+func (t *transport) Received() *message.Message                                 { return t.msg.Copy() }
+func (t *transport) Properties() scheduler.Properties                           { return t.properties }
 
 // flakyStore is a memory store that can be made to fail or to hang.
 type flakyStore struct {

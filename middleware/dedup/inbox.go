@@ -7,6 +7,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -26,19 +27,27 @@ type Inbox interface {
 // errResolved rolls back a failure that a middleware further in has dealt with.
 var errResolved = errors.New("resolved without success")
 
-func (c *deduplicator) withInbox(d *delivery.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+func (dd *deduplicator) withInbox(d *scheduler.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
 	values := msg.Context()
 	called := false
-	outputs, err := c.Inbox.Once(msg.Context(), key, c.Window, func(ctx context.Context) ([]*message.Message, error) {
+	outputs, err := dd.Inbox.Once(values, key, dd.Window, func(ctx context.Context) ([]*message.Message, error) {
 		called = true
-		ctx, cancel := context.WithTimeoutCause(ctx, c.MaxHold, ErrMaxHold)
+		d.Subscription.StoreUp()
+		ctx, cancel := context.WithTimeoutCause(ctx, dd.MaxHold, ErrMaxHold)
 		defer cancel()
-		outputs, err := call(ctx, d, next, msg)
+		defer msg.SetContext(values) // the middlewares further out do not see the transaction
+		msg.SetContext(ctx)
+		outputs, err := scheduler.Call(next, msg)
 		if err == nil && d.Resolved() {
 			return nil, errResolved
 		}
 		return outputs, explain(ctx, err)
 	})
+	if errors.Is(err, ErrUnavailable) && !called {
+		d.Subscription.StoreDown(err)
+		return nil, d.Postpone(err)
+	}
+	d.Subscription.StoreUp()
 	switch {
 	case d.Resolved():
 		return nil, nil
@@ -52,13 +61,29 @@ func (c *deduplicator) withInbox(d *delivery.Delivery, key string, next message.
 	case len(outputs) == 0 || key == "":
 		return outputs, nil
 	}
-	return d.Then(outputs, nil, func(err error) error {
-		if err != nil || d.Resolved() {
-			return err
-		}
-		if err := c.Inbox.Published(c.lastCalls.from(values), key); err != nil {
+	return d.Try(func(*message.Message) ([]*message.Message, error) { return outputs, nil }, msg, &unsentOutputs{dd.Inbox, key, values})
+}
+
+// unsentOutputs are kept in the inbox until the router has published them.
+type unsentOutputs struct {
+	inbox  Inbox
+	key    string
+	values context.Context
+}
+
+// Decide implements scheduler.Decider.
+func (u *unsentOutputs) Decide(d *scheduler.Delivery, err error) error {
+	if err != nil || d.Resolved() {
+		return err
+	}
+	d.BeginStep()
+	go func() {
+		defer d.EndStep()
+		ctx, cancel := storeContext(u.values, storeTimeout)
+		defer cancel()
+		if err := u.inbox.Published(ctx, u.key); err != nil {
 			d.Subscription.Log().Error("cannot clear published outputs from the inbox; a resend would publish them again", "error", err)
 		}
-		return nil
-	})
+	}()
+	return nil
 }

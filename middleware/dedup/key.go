@@ -10,6 +10,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
 	"github.com/millpond-go/millpond/internal/digest"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -23,6 +24,7 @@ type Key struct {
 
 // The kinds go into the digest, so they are a stored format.
 const (
+	byIDAndContent  = "id-and-content"
 	byContent       = "content"
 	byCorrelationID = "correlation-id"
 	byMessageID     = "message-id"
@@ -31,9 +33,13 @@ const (
 )
 
 var (
+	// ByIDAndContent matches only on evidence: the same UUID, correlation ID, payload, type,
+	// route and headers of your own. A correlation ID serves where there is no UUID, and the
+	// cause stamp stands in for the UUID of an output that a handler returned.
+	ByIDAndContent = Key{kind: byIDAndContent}
 	// ByContent matches on correlation ID, payload, type, routing key and cause stamp
-	// together, so a resend matches even under a new UUID. With no correlation ID it
-	// matches on the UUID and cause stamp.
+	// together, so a resend matches even under a new UUID, and so does an equal message that
+	// is meant. With no correlation ID it matches on the UUID and cause stamp.
 	ByContent = Key{kind: byContent}
 	// ByCorrelationID matches on the correlation ID alone. Watermill gives every message of
 	// a flow the same one, so use it only where a queue gets one message from each flow.
@@ -46,22 +52,22 @@ var (
 func ByHeader(name string) Key { return Key{kind: byHeader, header: name} }
 
 // ByFunc matches on what key returns. An empty result means "do not deduplicate",
-// and a panic is a failure of that message.
+// and a panic is a failure of that message. It may be called twice for one delivery.
 func ByFunc(key func(*message.Message) string) Key { return Key{kind: byFunc, fn: key} }
 
 // of returns the stored key of msg, which is empty if it has none.
-func (k Key) of(d *delivery.Delivery, msg *message.Message) (key string, err error) {
-	queue := d.Subscription.Queue
-	if namespace := d.Subscription.Namespace; namespace != "" {
-		queue = namespace + "\x00" + queue
+func (k Key) of(d *scheduler.Delivery, msg *message.Message) (key string, err error) {
+	if k.kind == byIDAndContent {
+		return d.Identity(msg), nil
 	}
-	correlationID := cmp.Or(middleware.MessageCorrelationID(msg), d.CorrelationID)
+	queue, p := d.Subscription.Scope(), d.Properties()
+	correlationID := cmp.Or(middleware.MessageCorrelationID(msg), p.CorrelationID)
 	var id string
 	switch k.kind {
 	case byContent:
 		cause := msg.Metadata.Get(delivery.CauseKey)
 		if correlationID != "" {
-			return digest.Of(msg.Payload, queue, k.kind, correlationID, cause, msg.Metadata.Get(delivery.TypeKey), d.Type, d.RoutingKey), nil
+			return digest.Of(msg.Payload, queue, k.kind, correlationID, cause, msg.Metadata.Get(scheduler.TypeKey), p.Type, p.RoutingKey), nil
 		}
 		if msg.UUID != "" {
 			return digest.Of(nil, queue, k.kind, msg.UUID, cause), nil
@@ -73,7 +79,7 @@ func (k Key) of(d *delivery.Delivery, msg *message.Message) (key string, err err
 	case byHeader:
 		id = msg.Metadata.Get(k.header)
 	case byFunc:
-		_, err = d.Call(func(msg *message.Message) ([]*message.Message, error) {
+		_, err = scheduler.Call(func(msg *message.Message) ([]*message.Message, error) {
 			id = k.fn(msg)
 			return nil, nil
 		}, msg)
@@ -100,15 +106,15 @@ func (k Key) MarshalText() ([]byte, error) {
 	return []byte(k.String()), nil
 }
 
-// UnmarshalText reads content, correlation-id, message-id or header:NAME. Spaces around
+// UnmarshalText reads id-and-content, content, correlation-id, message-id or header:NAME. Spaces around
 // the parts don't matter, nor does the letter case of the first. Blank text is unset.
 func (k *Key) UnmarshalText(text []byte) error {
 	kind, header, hasHeader := strings.Cut(string(text), ":")
 	kind, header = strings.ToLower(strings.TrimSpace(kind)), strings.TrimSpace(header)
-	plain := kind == "" || kind == byContent || kind == byCorrelationID || kind == byMessageID
+	plain := kind == "" || kind == byIDAndContent || kind == byContent || kind == byCorrelationID || kind == byMessageID
 	if (plain && !hasHeader) || (kind == byHeader && header != "") {
 		*k = Key{kind: kind, header: header}
 		return nil
 	}
-	return fmt.Errorf("dedup key %.80q is unknown; use content, correlation-id, message-id or header:NAME", text)
+	return fmt.Errorf("dedup key %.80q is unknown; use id-and-content, content, correlation-id, message-id or header:NAME", text)
 }

@@ -20,7 +20,7 @@ func NewMemoryStore(capacity int) Store {
 	if capacity <= 0 {
 		capacity = defaultCapacity
 	}
-	return &memoryStore{capacity: capacity, claims: map[string]claim{}, commits: map[string]*list.Element{}}
+	return &memoryStore{capacity: capacity, claims: map[string]memoryClaim{}, commits: map[string]*list.Element{}}
 }
 
 // memoryStore is a [BatchStore] that never fails.
@@ -28,13 +28,13 @@ type memoryStore struct {
 	capacity int
 
 	mu      sync.Mutex
-	claims  map[string]claim
+	claims  map[string]memoryClaim
 	sweepAt int // the number of claims at which the expired ones are dropped
 	commits map[string]*list.Element
 	order   list.List // of commit, oldest first
 }
 
-type claim struct {
+type memoryClaim struct {
 	owner   string
 	expires time.Time
 }
@@ -55,10 +55,10 @@ func (s *memoryStore) Claim(_ context.Context, key, owner string, lease time.Dur
 		return InFlight, nil
 	}
 	if len(s.claims) >= s.sweepAt {
-		maps.DeleteFunc(s.claims, func(_ string, c claim) bool { return !now.Before(c.expires) })
+		maps.DeleteFunc(s.claims, func(_ string, c memoryClaim) bool { return !now.Before(c.expires) })
 		s.sweepAt = max(minSweep, 2*len(s.claims))
 	}
-	s.claims[key] = claim{owner, now.Add(lease)}
+	s.claims[key] = memoryClaim{owner, now.Add(lease)}
 	return Claimed, nil
 }
 
@@ -69,7 +69,7 @@ func (s *memoryStore) Renew(_ context.Context, key, owner string, lease time.Dur
 	if c := s.claims[key]; c.owner != owner || !now.Before(c.expires) {
 		return false, nil
 	}
-	s.claims[key] = claim{owner, now.Add(lease)}
+	s.claims[key] = memoryClaim{owner, now.Add(lease)}
 	return true, nil
 }
 

@@ -1,6 +1,7 @@
 package dedup_test
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"log/slog"
@@ -38,6 +39,7 @@ type site struct {
 	orders, next              string // queues
 	backoff                   retry.Backoff
 	lease                     time.Duration
+	publisher                 message.Publisher // of outputs; nil means the pond's
 
 	mu       sync.Mutex
 	outcomes tally
@@ -83,7 +85,7 @@ func (s *site) serve(queue string, handler message.HandlerFunc) message.Publishe
 	router, err := message.NewRouter(message.RouterConfig{}, nil)
 	require.NoError(s.t, err)
 	router.AddMiddleware(pond.Middleware, middleware.CorrelationID)
-	router.AddHandler(queue, queue, sub, s.next, pond.Publisher(), handler)
+	router.AddHandler(queue, queue, sub, s.next, cmp.Or(s.publisher, pond.Publisher()), handler)
 	go func() { assert.NoError(s.t, router.Run(context.Background())) }()
 	s.t.Cleanup(func() { assert.NoError(s.t, router.Close()) })
 	select {
@@ -94,14 +96,14 @@ func (s *site) serve(queue string, handler message.HandlerFunc) message.Publishe
 	return pond.Publisher()
 }
 
-// send publishes each payload under a new UUID, all in one flow.
+// send publishes each payload with a UUID made of it, all in one flow.
 func (s *site) send(queue string, payloads ...string) {
 	channel := testenv.Channel(s.t, s.amqpURL)
 	_, err := channel.QueueDeclare(queue, true, false, false, false, nil)
 	require.NoError(s.t, err)
 	for _, payload := range payloads {
 		require.NoError(s.t, channel.Publish("", queue, false, false, amqp091.Publishing{
-			Headers: amqp091.Table{amqp.DefaultMessageUUIDHeaderKey: uuid.NewString(), "correlation_id": "flow"},
+			Headers: amqp091.Table{amqp.DefaultMessageUUIDHeaderKey: "id-" + payload, "correlation_id": "flow"},
 			Body:    []byte(payload),
 		}))
 	}
@@ -238,7 +240,7 @@ func TestAParkedMessageThatIsReplayedInsideTheWindowRuns(t *testing.T) {
 }
 
 func TestAStoreOutageLosesNothingParksNothingAndSpendsNoRetry(t *testing.T) {
-	const messages = 4
+	const messages = 200
 	s := newSite(t)
 	proxy := testenv.NewProxy(t, s.redisURL)
 	s.redisURL, s.backoff = proxy.URL(), retry.Never
@@ -249,13 +251,18 @@ func TestAStoreOutageLosesNothingParksNothingAndSpendsNoRetry(t *testing.T) {
 
 	proxy.Refuse()
 	proxy.Cut()
+	var payloads []string
 	for i := range messages {
-		s.send(s.orders, fmt.Sprint(i))
+		payloads = append(payloads, fmt.Sprint(i))
 	}
-	s.awaitPutOffs(2 * messages)
+	s.send(s.orders, payloads...)
+	s.await(tally{delivery.Handled: 1, delivery.Paused: 1})
+	// At the most, it has fetched a window of four times the concurrency.
+	require.Eventually(t, func() bool { return testenv.Depth(t, s.amqpURL, s.orders) >= messages-16 }, patience, poll)
 	require.EqualValues(t, 1, calls.Load())
 	proxy.Restore()
-	s.await(tally{delivery.Handled: 1 + messages})
+	s.await(tally{delivery.Handled: 1 + messages, delivery.Paused: 1, delivery.Resumed: 1})
+	require.Zero(t, s.tally()[delivery.PutOff], "nothing went through a tier")
 }
 
 func TestTwoEqualOutputsOfOneRunStayDistinct(t *testing.T) {
@@ -268,19 +275,84 @@ func TestTwoEqualOutputsOfOneRunStayDistinct(t *testing.T) {
 	s.await(tally{delivery.Handled: 3})
 }
 
-func TestARerunsOutputsMatchTheFirstRuns(t *testing.T) {
+// unsure delivers its first batch, and reports a failure all the same.
+type unsure struct {
+	message.Publisher
+	calls atomic.Int32
+}
+
+func (u *unsure) Publish(topic string, messages ...*message.Message) error {
+	if err := u.Publisher.Publish(topic, messages...); err != nil || u.calls.Add(1) > 1 {
+		return err
+	}
+	return errBroken
+}
+
+func TestARerunsReturnedOutputsMatchTheFirstRuns(t *testing.T) {
 	s := newSite(t)
-	var lines, runs atomic.Int32
-	pub := s.serve(s.next, failFirst(0, &lines))
-	s.serve(s.orders, func(msg *message.Message) ([]*message.Message, error) {
-		for range 2 {
-			line := newMessage(uuid.NewString(), "line", "correlation_id", "flow")
-			line.SetContext(msg.Context())
-			assert.NoError(t, pub.Publish(s.next, line))
-		}
-		return failFirst(1, &runs)(msg)
+	var lines atomic.Int32
+	s.publisher = &unsure{Publisher: s.serve(s.next, failFirst(0, &lines))}
+	s.serve(s.orders, func(*message.Message) ([]*message.Message, error) {
+		return []*message.Message{newMessage(uuid.NewString(), "line"), newMessage(uuid.NewString(), "line")}, nil
 	})
 	s.send(s.orders, "a")
 	s.await(tally{delivery.Retried: 1, delivery.Handled: 3, delivery.Duplicate: 2})
 	require.EqualValues(t, 2, lines.Load())
+}
+
+func TestWhatAHandlerPublishesByItselfIsADuplicateOnlyUnderOneID(t *testing.T) {
+	for name, c := range map[string]struct {
+		id         func(user string) string
+		duplicates int
+	}{
+		"fresh IDs":     {id: func(string) string { return uuid.NewString() }},
+		"no ID":         {id: func(string) string { return "" }},
+		"one for each":  {id: func(user string) string { return "mail-" + user }, duplicates: 1},
+		"one for every": {id: func(string) string { return "mail" }, duplicates: 1},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			var runs atomic.Int32
+			pub := s.serve(s.next, succeed)
+			s.serve(s.orders, func(msg *message.Message) ([]*message.Message, error) {
+				for _, user := range [][]string{{"ann", "bob"}, {"bob", "cy", "di"}}[retry.Count(msg.Context())] {
+					mail := newMessage(c.id(user), "welcome", "correlation_id", "flow", "to", user)
+					mail.SetContext(msg.Context())
+					assert.NoError(t, pub.Publish(s.next, mail))
+				}
+				return failFirst(1, &runs)(msg)
+			})
+			s.send(s.orders, "a")
+			want := tally{delivery.Retried: 1, delivery.Handled: 6 - c.duplicates}
+			if c.duplicates > 0 {
+				want[delivery.Duplicate] = c.duplicates
+			}
+			s.await(want)
+		})
+	}
+}
+
+func TestTheDefaultKeyDropsNoRealWork(t *testing.T) {
+	inFlow := func(id, body string) amqp091.Publishing {
+		return amqp091.Publishing{Headers: amqp091.Table{amqp.DefaultMessageUUIDHeaderKey: id, "correlation_id": "flow"}, Body: []byte(body)}
+	}
+	forOrder := func(order int32) amqp091.Publishing {
+		return amqp091.Publishing{CorrelationId: "flow", Headers: amqp091.Table{"order_id": order}}
+	}
+	withConstantID := func(body string) amqp091.Publishing { return amqp091.Publishing{MessageId: "1", Body: []byte(body)} }
+	for name, messages := range map[string][]amqp091.Publishing{
+		"on, off, on":             {inFlow("1", "on"), inFlow("2", "off"), inFlow("3", "on")},
+		"only a header differs":   {forOrder(1), forOrder(2), forOrder(3)},
+		"one constant message ID": {withConstantID("a"), withConstantID("b"), withConstantID("c")},
+	} {
+		t.Run(name, func(t *testing.T) {
+			s := newSite(t)
+			s.serve(s.orders, succeed)
+			channel := testenv.Channel(t, s.amqpURL)
+			for _, msg := range append(messages, messages[0]) {
+				require.NoError(t, channel.Publish("", s.orders, false, false, msg))
+			}
+			s.await(tally{delivery.Handled: 3, delivery.Duplicate: 1})
+		})
+	}
 }

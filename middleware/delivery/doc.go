@@ -1,9 +1,5 @@
-// Package delivery is where the middlewares meet a transport.
+// Package delivery describes what becomes of a message: the [Outcome] that the hook hears,
+// and the [Record] that travels with a waiting or parked copy.
 //
-// A transport wraps each message it hands out in a [Delivery], backed by its own
-// [Broker]. A middleware built with [Wrap] gets that Delivery, and through it delays,
-// parks or drops the message and learns what finally became of it.
-//
-// Handlers seldom need this package. It is for writing a transport or a middleware,
-// and for running the middlewares over a plain publisher with [Topics].
+// It also lets the middlewares run over a plain publisher, with [Topics] and [StampCauses].
 package delivery

@@ -23,7 +23,11 @@ const (
 	Interrupted Kind = "interrupted" // left with the broker, which delivers it again
 )
 
-// These two are about a handler, and come with no message.
+// OutputParked is about a message that a handler returned and that no queue took. The handler's
+// own message goes on to an outcome of its own.
+const OutputParked Kind = "output_parked"
+
+// These two are about a handler whose brake is engaged or whose dedup store is down, and come with no message.
 const (
 	Paused  Kind = "paused"
 	Resumed Kind = "resumed"

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -36,19 +37,19 @@ func TestTheStoredFormOfARecord(t *testing.T) {
 		assert.Equal(t, headers, record.Headers())
 		assert.Equal(t, *record, delivery.ReadRecord(headers.Get))
 	}
-	assert.Equal(t, waiting, delivery.ResumeRecord("orders", waiting.Headers().Get))
-	assert.Equal(t, delivery.Record{Queue: "other"}, delivery.ResumeRecord("other", waiting.Headers().Get))
-	assert.Equal(t, delivery.Record{Queue: "orders"}, delivery.ResumeRecord("orders", parked.Headers().Get))
+	assert.Equal(t, waiting, scheduler.Resume("orders", waiting.Headers().Get).Record)
+	assert.Equal(t, delivery.Record{Queue: "other"}, scheduler.Resume("other", waiting.Headers().Get).Record)
+	assert.Equal(t, delivery.Record{Queue: "orders"}, scheduler.Resume("orders", parked.Headers().Get).Record)
 }
 
 func FuzzRecordHeaders(f *testing.F) {
 	f.Add("-3", `[{"at":"2027-01-02T03:04:05Z","error":"x"}]`, "2027-01-02T03:04:05+01:00", "\xffboom")
 	f.Add("99999999999999999999", "[null]", "junk", "")
 	f.Fuzz(func(t *testing.T, count, history, instant, text string) {
-		record := delivery.ResumeRecord("q", message.Metadata{
+		record := scheduler.WithFailure(scheduler.Resume("q", message.Metadata{
 			"millpond-queue": "q", "millpond-retries": count, "millpond-put-offs": count, "millpond-history": history,
 			"millpond-first-failed": instant, "millpond-given-up": text,
-		}.Get).Failed(errors.New(text))
+		}.Get).Record, errors.New(text))
 		require.GreaterOrEqual(t, record.Retries, 0)
 
 		size := 0

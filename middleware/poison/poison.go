@@ -12,6 +12,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -50,38 +51,42 @@ func New(config Config) (message.HandlerMiddleware, error) {
 	case action.verb == parkIn && action.store == nil:
 		return nil, errors.New("Poison.Action is ParkIn(nil); give it a store")
 	}
-	return func(next message.HandlerFunc) message.HandlerFunc {
-		return delivery.Wrap(func(d *delivery.Delivery, msg *message.Message) ([]*message.Message, error) {
-			if reason := d.Record.Reason; reason != "" { // given up before, but not yet stored
-				return nil, config.act(d, errors.New(reason))
-			}
-			if d.Record.Bounced() {
-				return nil, d.PutOff(errBounced)
-			}
-			outputs, err := d.Call(next, msg)
-			return d.Then(outputs, err, func(err error) error {
-				switch {
-				case err == nil || errors.Is(err, delivery.ErrNoBroker) || errors.Is(err, delivery.ErrInterrupted):
-					return err
-				case retry.IsSnooze(err) && !errors.Is(err, retry.ErrExhausted):
-					return d.PutOff(err) // no retry middleware took it, and it is no failure
-				}
-				return config.act(d, err)
-			})
-		})
-	}, nil
+	return scheduler.Middleware((&poisoner{config}).handle, nil), nil
 }
 
-func (c Config) act(d *delivery.Delivery, cause error) error {
+type poisoner struct{ Config }
+
+func (p *poisoner) handle(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	if reason := d.Record.Reason; reason != "" { // given up before, but not yet stored
+		return nil, p.act(d, errors.New(reason))
+	}
+	if d.Bounced {
+		return nil, d.PutOff(errBounced)
+	}
+	return d.Try(next, msg, p)
+}
+
+// Decide implements scheduler.Decider.
+func (p *poisoner) Decide(d *scheduler.Delivery, err error) error {
+	switch {
+	case err == nil || errors.Is(err, scheduler.ErrNoBroker) || errors.Is(err, scheduler.ErrInterrupted):
+		return err
+	case retry.IsSnooze(err) && !errors.Is(err, retry.ErrExhausted):
+		return d.PutOff(err) // no retry middleware took it, and it is no failure
+	}
+	return p.act(d, err)
+}
+
+func (c Config) act(d *scheduler.Delivery, cause error) error {
 	if d.Returning() {
-		return delivery.ErrInterrupted
+		return scheduler.ErrInterrupted
 	}
 	switch c.Action.verb {
 	case discard:
 		d.Resolve(delivery.Discarded, cause)
 		return nil
 	case requeue:
-		wait := delivery.Wait{Delay: span.ShortPutOff, Listed: true}
+		wait := scheduler.Wait{Delay: span.ShortPutOff, Listed: true}
 		return d.Delay(delivery.Requeued, cause, wait, delivery.Record{Queue: d.Record.Queue})
 	case reject:
 		return c.reject(d, cause)
@@ -90,25 +95,26 @@ func (c Config) act(d *delivery.Delivery, cause error) error {
 			break // the error topic's own reader would get it straight back
 		}
 		return d.GiveUp(cause, func(_ context.Context, record delivery.Record) (delivery.Kind, error) {
-			return delivery.Parked, c.Publisher.Publish(c.Action.target, delivery.WithRecord(d.Received(), record))
+			return delivery.Parked, c.Publisher.Publish(c.Action.target, scheduler.WithRecord(d.Received(), record))
 		})
 	case parkIn:
 		return d.GiveUp(cause, func(ctx context.Context, record delivery.Record) (delivery.Kind, error) {
 			ctx, cancel := context.WithTimeout(ctx, storeTimeout)
 			defer cancel()
-			return delivery.Parked, c.Action.store.Park(ctx, d, record)
+			from := delivery.Subscription{Topic: d.Subscription.Topic, Queue: d.Subscription.Queue}
+			return delivery.Parked, c.Action.store.Park(ctx, &delivery.Delivery{Subscription: from, Received: d.Received}, record)
 		})
 	}
 	return d.Park(cause)
 }
 
-func (c Config) reject(d *delivery.Delivery, cause error) error {
+func (c Config) reject(d *scheduler.Delivery, cause error) error {
 	if d.Broker == nil {
 		return d.PutOff(cause)
 	}
 	return d.GiveUp(cause, func(ctx context.Context, record delivery.Record) (delivery.Kind, error) {
 		err := d.Broker.Reject(ctx, c.Action.target, record)
-		if errors.Is(err, delivery.ErrUnroutable) || errors.Is(err, delivery.ErrTooLarge) {
+		if errors.Is(err, scheduler.ErrUnroutable) || errors.Is(err, scheduler.ErrTooLarge) {
 			return delivery.Parked, d.Broker.Park(ctx, record) // the broker's own reject would drop it
 		}
 		return delivery.Rejected, err

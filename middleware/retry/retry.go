@@ -19,6 +19,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -35,19 +36,17 @@ func New(config Config) (message.HandlerMiddleware, error) {
 	}
 	config.Backoff = orDefault(config.Backoff)
 	r := &retrier{Config: config, tiers: config.Tiers()}
-	return func(next message.HandlerFunc) message.HandlerFunc {
-		return delivery.Wrap(func(d *delivery.Delivery, msg *message.Message) ([]*message.Message, error) {
-			d.Subscription.ExpectTiers(r.tiers)
-			outputs, err := r.call(d, next, msg)
-			return d.Then(outputs, err, func(err error) error { return r.settle(d, err) })
-		})
-	}, nil
+	return scheduler.Middleware(r.handle, func(sub *scheduler.Subscription) {
+		if sub.OnTiers != nil {
+			sub.OnTiers(r.tiers)
+		}
+	}), nil
 }
 
 // Count returns the retry number of the call that ctx belongs to: 0 on the first call.
 // Retries in place do not raise it.
 func Count(ctx context.Context) int {
-	if d := delivery.From(ctx); d != nil {
+	if d := scheduler.From(ctx); d != nil {
 		return d.Record.Retries
 	}
 	return 0
@@ -58,25 +57,24 @@ type retrier struct {
 	tiers []time.Duration
 }
 
-// call runs the handler, with any retries in place.
-func (r *retrier) call(d *delivery.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
-	if d.Failure != nil {
-		return nil, d.Failure
-	}
+func (r *retrier) handle(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
 	if r.Immediate <= 0 || d.Record.Retries > 0 {
-		return d.Call(next, msg)
+		return d.Try(next, msg, r)
 	}
+	return d.Try(func(msg *message.Message) ([]*message.Message, error) { return r.repeatInPlace(d, next, msg) }, msg, r)
+}
+
+func (r *retrier) repeatInPlace(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
 	for left := r.Immediate; ; left-- {
 		attempt := msg
 		if left > 0 {
 			attempt = msg.CopyWithContext()
 			attempt.Payload = bytes.Clone(msg.Payload)
 		}
-		outputs, err := d.Call(next, attempt)
+		outputs, err := scheduler.Call(next, attempt)
 		if err == nil || left == 0 || !r.worthRepeating(err) || d.Returning() || msg.Context().Err() != nil {
 			return outputs, err
 		}
-		d.Rerun()
 	}
 }
 
@@ -98,12 +96,13 @@ func (r *retrier) backoffFor(err error) (backoff Backoff, ruled bool) {
 	return r.Backoff, false
 }
 
-func (r *retrier) settle(d *delivery.Delivery, err error) error {
+// Decide implements scheduler.Decider.
+func (r *retrier) Decide(d *scheduler.Delivery, err error) error {
 	switch {
 	case err == nil:
 		return nil
-	case d.Returning():
-		return delivery.ErrInterrupted
+	case d.Returning() || errors.Is(err, scheduler.ErrInterrupted):
+		return scheduler.ErrInterrupted
 	case IsPermanent(err):
 		return exhaustedError{err}
 	}
@@ -117,7 +116,7 @@ func (r *retrier) settle(d *delivery.Delivery, err error) error {
 		return r.delay(d, delivery.Snoozed, err, max(snooze.delay, minSnooze), record)
 	}
 
-	record := d.Record.Failed(err)
+	record := scheduler.WithFailure(d.Record, err)
 	record.Retries++
 	backoff, _ := r.backoffFor(err)
 	delay, ok := backoff.Delay(record.Retries)
@@ -132,10 +131,10 @@ func (r *retrier) settle(d *delivery.Delivery, err error) error {
 	return r.delay(d, delivery.Retried, err, delay, record)
 }
 
-func (r *retrier) delay(d *delivery.Delivery, kind delivery.Kind, err error, delay time.Duration, record delivery.Record) error {
+func (r *retrier) delay(d *scheduler.Delivery, kind delivery.Kind, err error, delay time.Duration, record delivery.Record) error {
 	delay = min(delay, span.Max)
 	if r.MaxAge > 0 && time.Since(record.FirstFailed) > r.MaxAge-delay {
 		return exhaustedError{fmt.Errorf("%w (given up at the age limit of %s)", err, r.MaxAge)}
 	}
-	return d.Delay(kind, err, delivery.Wait{Delay: delay, Listed: slices.Contains(r.tiers, delay)}, record)
+	return d.Delay(kind, err, scheduler.Wait{Delay: delay, Listed: slices.Contains(r.tiers, delay)}, record)
 }

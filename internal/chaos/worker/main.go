@@ -74,7 +74,7 @@ func run(ctx context.Context, settings chaos.Settings) error {
 				Jitter:  settings.Jitter,
 				Rules:   []retry.Rule{{When: retry.Is(errRare), Backoff: rareBackoff(len(settings.Steps))}},
 			},
-			Dedup: dedup.Config{Store: store, Lease: 3 * time.Second},
+			Dedup: dedup.Config{Store: store, Key: dedup.ByCorrelationID, Lease: 3 * time.Second},
 		},
 		Handlers: map[string]millpond.Policy{},
 	}

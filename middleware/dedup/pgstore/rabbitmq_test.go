@@ -37,7 +37,7 @@ func newPond(t *testing.T, url string, pool *pgxpool.Pool, onOutcome func(delive
 	require.NoError(t, inbox.CreateTable(t.Context()))
 	pond, err := millpond.New(millpond.Config{
 		AMQP:      amqp.NewDurableQueueConfig(url),
-		Default:   millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(50 * time.Millisecond)}, Dedup: dedup.Config{Inbox: inbox}},
+		Default:   millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(50 * time.Millisecond)}, Dedup: dedup.Config{Inbox: inbox, Key: dedup.ByContent}},
 		Logger:    slog.New(slog.DiscardHandler),
 		OnOutcome: onOutcome,
 	})

@@ -6,41 +6,52 @@ import (
 	"errors"
 	"fmt"
 
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-// inHand is the delivery.Broker of one message.
-type inHand struct {
-	*arrival
-	queue     *workQueue
-	returning func() bool
-	// handlerDone, if set, hears that only the storing of a copy is left.
-	handlerDone func()
+// copier is the [scheduler.Broker] of one message.
+type copier struct {
+	arrival
+	queue *workQueue
 	// toSuspects sends the next delayed copy to run alone.
 	toSuspects bool
-	// unhurried sends a copy only once its queue is safe, so that the ack follows it at once.
-	unhurried bool
-	// settled, if set, ends when a stock subscriber has acked or nacked the message.
-	settled context.Context
+	// waitUntilDurable sends a copy only once its queue has aged, so that the ack follows it at once.
+	waitUntilDurable bool
+	// givenBack, if set, ends when a stock subscriber has nacked the message.
+	givenBack context.Context
 }
 
-func (h *inHand) source(sub *delivery.Subscription, record delivery.Record) delivery.Source {
-	return delivery.Source{
-		Subscription: sub, Broker: h, Record: record,
-		CorrelationID: h.CorrelationId, Type: h.Type, RoutingKey: h.RoutingKey,
+func (h *copier) self() *copier { return h }
+
+// copierOf returns nil for a delivery from another Pub/Sub.
+func copierOf(d *scheduler.Delivery) *copier {
+	if broker, ok := d.Broker.(interface{ self() *copier }); ok {
+		return broker.self()
 	}
+	return nil
 }
 
-func (h *inHand) Returning() bool { return h.returning() }
+func (h *copier) Properties() scheduler.Properties {
+	p := scheduler.Properties{
+		Exchange: h.Exchange, RoutingKey: h.RoutingKey, MessageID: h.MessageId, CorrelationID: h.CorrelationId,
+		Type: h.Type, ReplyTo: h.ReplyTo, Timestamp: h.Timestamp,
+	}
+	if _, showsAll := h.queue.marshaler.inner().(amqp.DefaultMarshaler); !showsAll {
+		p.Headers = h.Headers
+	}
+	return p
+}
 
-func (h *inHand) Received() *message.Message {
-	msg, err := h.queue.marshaler.decode(h.arrival)
+func (h *copier) Received() *message.Message {
+	msg, err := h.queue.marshaler.decode(&h.arrival)
 	if err != nil {
 		msg = h.undecoded()
 	}
@@ -50,7 +61,7 @@ func (h *inHand) Received() *message.Message {
 	return msg
 }
 
-func (h *inHand) Delay(ctx context.Context, wait delivery.Wait, record delivery.Record) error {
+func (h *copier) Delay(ctx context.Context, wait scheduler.Wait, record delivery.Record) error {
 	c := h.queue.client
 	p := wire.Copy(h.Delivery, record)
 	if err := wire.Check(p, wire.WaitingBudget(c.frameSize)); err != nil {
@@ -63,16 +74,18 @@ func (h *inHand) Delay(ctx context.Context, wait delivery.Wait, record delivery.
 	if err != nil {
 		return err
 	}
+	out.onConfirmed = wait.OnConfirmed
 	if !wait.Listed || h.queue.ephemeral() {
 		return h.store(ctx, out)
 	}
 	if answered, err := c.tiers.try(ctx, out.RoutingKey, func(ctx context.Context) error { return h.store(ctx, out) }); answered {
 		return err
 	}
-	return h.Delay(ctx, delivery.Wait{Delay: wait.Delay}, record)
+	wait.Listed = false
+	return h.Delay(ctx, wait, record)
 }
 
-func (h *inHand) Park(ctx context.Context, record delivery.Record) error {
+func (h *copier) Park(ctx context.Context, record delivery.Record) error {
 	c := h.queue.client
 	budget := wire.ParkedBudget(c.frameSize)
 	p := wire.Copy(h.Delivery, record)
@@ -89,12 +102,12 @@ func (h *inHand) Park(ctx context.Context, record delivery.Record) error {
 
 // Reject publishes rather than use basic.reject. That is unconfirmed, and after a retry it
 // would route by the queue's name, which the dead-letter exchange may silently drop.
-func (h *inHand) Reject(ctx context.Context, exchange string, record delivery.Record) error {
+func (h *copier) Reject(ctx context.Context, exchange string, record delivery.Record) error {
 	arguments := h.queue.config.Arguments
 	if exchange == "" {
 		var ok bool
 		if exchange, ok = arguments["x-dead-letter-exchange"].(string); !ok {
-			return fmt.Errorf("%w: queue %q has no x-dead-letter-exchange", delivery.ErrUnroutable, h.queue.name)
+			return fmt.Errorf("%w: queue %q has no x-dead-letter-exchange", scheduler.ErrUnroutable, h.queue.name)
 		}
 	}
 	key, ok := arguments["x-dead-letter-routing-key"].(string)
@@ -108,27 +121,19 @@ func (h *inHand) Reject(ctx context.Context, exchange string, record delivery.Re
 	}
 	err := h.store(ctx, outgoing{Message: confirm.Message{Exchange: exchange, RoutingKey: key, Publishing: p}})
 	if link.HasCode(err, amqp091.NotFound) || link.HasCode(err, amqp091.AccessRefused) {
-		return errors.Join(delivery.ErrUnroutable, err)
+		return errors.Join(scheduler.ErrUnroutable, err)
 	}
 	return err
 }
 
 // store has no time limit: a copy that timed out would still land when an alarm lifts, beside the next try's.
-func (h *inHand) store(ctx context.Context, p outgoing) error {
-	if h.handlerDone != nil {
-		h.handlerDone()
-	}
-	if h.settled != nil {
+func (h *copier) store(ctx context.Context, p outgoing) error {
+	if h.givenBack != nil {
 		var cancel context.CancelFunc
 		ctx, cancel = context.WithCancel(ctx)
 		defer cancel()
-		defer context.AfterFunc(h.settled, func() {
-			if h.returning() {
-				cancel()
-			}
-		})()
+		defer context.AfterFunc(h.givenBack, cancel)()
 	}
-	c := h.queue.client
-	p.waitUntilDurable = p.waitUntilDurable || h.unhurried
-	return c.store(ctx, p)[0]
+	p.waitUntilDurable = p.waitUntilDurable || h.waitUntilDurable
+	return h.queue.client.store(ctx, p)[0]
 }

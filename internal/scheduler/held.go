@@ -1,0 +1,185 @@
+package scheduler
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// held is a delivery whose ack is ours to give, and its own settler.
+type held struct {
+	Delivery
+	fetched  Fetched
+	size     int
+	hasID    bool
+	divert   func(*Delivery) error
+	session  *Session
+	consumer *consumer // nil for a suspect, which is fetched alone
+	decoded  *message.Message
+	ctx      deliveryContext
+	// ended, if set, is closed once the delivery has been settled or left.
+	ended chan struct{}
+
+	// The scheduler's lock guards the rest.
+	inSlot, stuck bool
+	awaitingAck   time.Time // since when only a copy, or a wait, has kept it from its ack
+	remembered    *earlierCall
+}
+
+func (session *Session) newHeld(a Arrival) *held {
+	h := &held{fetched: a.Fetched, size: a.Size, hasID: a.HasID, divert: a.Divert, session: session}
+	h.Source, h.Subscription, h.settler = a.Source, session.scheduler.sub, h
+	h.Broker = a.Fetched
+	return h
+}
+
+// renewed returns the delivery as it arrived.
+func (h *held) renewed() *held {
+	again := h.session.newHeld(Arrival{Source: h.Source, Fetched: h.fetched, Size: h.size, HasID: h.hasID})
+	again.consumer, again.Prepared = h.consumer, h.Prepared
+	return again
+}
+
+func (h *held) copyCtx() context.Context { return h.session.ctx }
+
+func (h *held) returning(*Delivery) bool {
+	return h.session.ctx.Err() != nil || h.session.scheduler.stopping()
+}
+
+func (h *held) run(d *Delivery, pass message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	exited := true
+	defer func() {
+		if d.leave(returned); exited { // by Goexit, so the router gives no verdict
+			h.decoded.Nack()
+		}
+	}()
+	outputs, err := pass(msg)
+	exited = false
+	return outputs, err
+}
+
+// decode reports whether the message is one for the router.
+func (h *held) decode() bool {
+	if h.decoded == nil && h.divert == nil {
+		var err error
+		if h.decoded, err = h.fetched.Decode(); err != nil {
+			h.divert = func(d *Delivery) error { return d.Park(Undecodable(err)) }
+		}
+	}
+	return h.divert == nil
+}
+
+// Undecodable is the reason for parking a message that its marshaler refused.
+func Undecodable(err error) error { return fmt.Errorf("cannot decode the message: %w", err) }
+
+// call hands the message to the router, and returns how it ended.
+func (s *scheduler) call(h *held) error {
+	if !h.decode() {
+		return h.divert(&h.Delivery)
+	}
+	msg := h.decoded
+	h.ctx.Context, h.cancel = context.WithCancelCause(s.handlerCtx)
+	defer h.cancel(nil)
+	h.ctx.delivery, h.acked, h.nacked = &h.Delivery, msg.Acked(), msg.Nacked()
+	msg.SetContext(&h.ctx)
+	if !s.offer(msg) {
+		return ErrInterrupted
+	}
+
+	verdict := h.awaitVerdict(s.handlerCtx.Done(), func() {
+		s.update(func() {
+			s.freeSlot(h)
+			s.markAwaitingAck(h, time.Now().Add(-longWait))
+		})
+	})
+	if h.msg != nil || verdict == nil || h.Returning() {
+		return verdict
+	}
+	if s.sub.names.Load() == nil {
+		s.sub.belongsTo(msg.Context())
+	}
+	if s.DropNacked && len(s.sub.boundSteps()) == 0 {
+		return errDropped
+	}
+	return h.Fail(verdict)
+}
+
+var errDropped = errors.New("dropped")
+
+// offer never sends on a closed channel, as that is closed only once offering has ended.
+func (s *scheduler) offer(msg *message.Message) bool {
+	s.offering.RLock()
+	defer s.offering.RUnlock()
+	if s.stopping() {
+		return false
+	}
+	select {
+	case s.out <- msg:
+		return true
+	case <-s.fetchCtx.Done():
+		return false
+	}
+}
+
+// settle takes the end of a call, and returns without waiting for a store or the broker.
+func (s *scheduler) settle(h *held, err error) {
+	err = h.decide(0, err)
+	if h.fate.kind == postponed && h.consumer != nil {
+		s.postpone(h)
+		return
+	}
+	h.discardPrepared()
+	switch {
+	case h.fate.kind == postponed: // a suspect, which must not run in company
+		err = h.putOffInstead()
+	case err != nil && !h.Resolved() && !errors.Is(err, errDropped):
+		// No middleware took it. A requeue would spin, and count toward a delivery limit.
+		err = h.PutOff(err)
+	}
+	h.whenStepsEnd(func() {
+		if h.fate.copy == nil {
+			s.finish(h, err)
+			return
+		}
+		go func() {
+			s.update(func() { s.markAwaitingAck(h, time.Now()) })
+			s.finish(h, err)
+		}()
+	})
+}
+
+func (s *scheduler) finish(h *held, err error) {
+	dropped := errors.Is(err, errDropped)
+	acked := !dropped && h.carryOut(err) == nil
+	if dropped {
+		h.fetched.Drop()
+	} else if acked {
+		h.fetched.Ack()
+	}
+	s.update(func() {
+		if acked {
+			h.session.noteAck(h)
+		}
+		if h.consumer != nil && (acked || dropped) {
+			h.consumer.unacked--
+		}
+		s.remove(h, acked)
+	})
+}
+
+func (d *Delivery) discardPrepared() {
+	if d.Prepared != nil {
+		d.Prepared.Discard(d)
+		d.Prepared = nil
+	}
+}
+
+func asDuplicate(d *Delivery) error {
+	d.Resolve(delivery.Duplicate, errAlreadyHandled)
+	return nil
+}

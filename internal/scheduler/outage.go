@@ -1,0 +1,47 @@
+package scheduler
+
+import (
+	"time"
+
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+const (
+	minOutagePause = 10 * time.Millisecond
+	maxOutagePause = 2 * time.Second
+)
+
+// outage is a time in which a middleware's store gives no answer, so no call can start.
+type outage struct {
+	cause error
+	since time.Time
+}
+
+// StoreDown begins an outage, unless one has begun.
+func (s *Subscription) StoreDown(cause error) {
+	if now := time.Now(); s.outage.CompareAndSwap(nil, &outage{cause, now}) {
+		s.outageChanged(delivery.Outcome{Kind: delivery.Paused, Err: cause, Started: now})
+	}
+}
+
+// StoreUp ends any outage.
+func (s *Subscription) StoreUp() {
+	if s.outage.Load() != nil && s.outage.Swap(nil) != nil {
+		s.outageChanged(delivery.Outcome{Kind: delivery.Resumed, Started: time.Now()})
+	}
+}
+
+func (s *Subscription) outageChanged(outcome delivery.Outcome) {
+	if s.scheduler != nil {
+		s.scheduler.update(func() {})
+	}
+	s.Report(outcome)
+}
+
+// pauseBeforeNextTry grows with the length of the outage.
+func (s *Subscription) pauseBeforeNextTry() time.Duration {
+	if o := s.outage.Load(); o != nil {
+		return min(max(time.Since(o.since), minOutagePause), maxOutagePause)
+	}
+	return minOutagePause
+}

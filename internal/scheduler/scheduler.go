@@ -1,0 +1,352 @@
+package scheduler
+
+import (
+	"context"
+	"errors"
+	"slices"
+	"sync"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/millpond-go/millpond/internal/span"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// A copy that is early by no more than this waits here. Clocks differ, too.
+const maxWaitInMemory = time.Second
+
+var errEarly = errors.New("it came back early, as when a broker policy gives its delay queue a shorter TTL or a length limit")
+
+// scheduler runs one subscription's held deliveries, across any number of reconnects.
+type scheduler struct {
+	Settings
+	sub      *Subscription
+	group    *Group
+	open     Open
+	out      chan *message.Message
+	offering sync.RWMutex
+	lifetime
+	wakeWindow, wakePreparer chan struct{}
+
+	mu      sync.Mutex
+	session *Session // nil while there is no channel
+	// A delivery is in one of these, in this order.
+	fetched, preparing, ready []*held
+	started                   map[*held]struct{}
+
+	busy         int // slots
+	waitingBytes int
+	awaitingAck  int
+	preparer     Preparer
+	flow         Flow
+	flowSince    time.Time
+	probe        *held           // the one call that may run while the flow is in doubt
+	backingOff   bool            // after a postponement
+	slotsWanted  []chan struct{} // by suspects
+	earlier      earlierCalls
+	pace         pace
+	status       status
+}
+
+// Flow is how much a subscription may start.
+type Flow int
+
+// A brake moves a subscription between these.
+const (
+	FlowFull Flow = iota
+	FlowOne       // one call at a time, as a probe
+	FlowWait      // nothing until the next probe
+	FlowNone      // nothing until further notice
+)
+
+// SetFlow reports false, and does nothing, if the subscription has ended or its subscriber is not ours.
+func (s *Subscription) SetFlow(flow Flow) bool {
+	sc := s.scheduler
+	if sc == nil || sc.stopping() {
+		return false
+	}
+	sc.update(func() {
+		if sc.flow != flow {
+			sc.flow, sc.flowSince = flow, time.Now()
+			wake(sc.wakeWindow)
+		}
+	})
+	return true
+}
+
+// update makes a change under the lock, and then starts whatever that allows.
+func (s *scheduler) update(change func()) {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	change()
+	s.dispatch()
+}
+
+// dispatch needs s.mu, as do the unexported methods below, apart from work.
+func (s *scheduler) dispatch() {
+	for h := s.next(); h != nil; h = s.next() {
+		go s.work(h)
+	}
+	if s.toPrepare() > 0 {
+		wake(s.wakePreparer)
+	}
+	if s.pace.asleep || s.session == nil || s.session.consumer == nil || s.stopping() {
+		wake(s.wakeWindow)
+	}
+	s.refreshStatus()
+}
+
+func wake(ch chan struct{}) {
+	select {
+	case ch <- struct{}{}:
+	default:
+	}
+}
+
+func (s *scheduler) mayStart() bool {
+	return s.flow <= FlowOne && (s.probe == nil || !s.probes()) && !s.backingOff && s.session != nil && !s.stopping()
+}
+
+func (s *scheduler) probes() bool { return s.flow == FlowOne || s.sub.outage.Load() != nil }
+
+// next gives a slot to the first delivery in line, if it may start.
+func (s *scheduler) next() *held {
+	if s.busy >= s.Concurrency || !s.mayStart() {
+		return nil
+	}
+	if len(s.slotsWanted) > 0 {
+		close(s.slotsWanted[0])
+		s.slotsWanted = s.slotsWanted[1:]
+		s.busy++
+		return s.next()
+	}
+	line := &s.ready
+	if len(s.ready) == 0 && len(s.preparing) == 0 && !s.prepares() {
+		line = &s.fetched
+	}
+	if len(*line) == 0 {
+		return nil
+	}
+	h := (*line)[0]
+	(*line)[0], *line = nil, (*line)[1:]
+	s.waitingBytes -= h.size
+	s.busy++
+	s.started[h], h.inSlot = struct{}{}, true
+	if s.probes() {
+		s.probe = h
+	}
+	return h
+}
+
+// work keeps a slot for as long as there is a delivery to start.
+func (s *scheduler) work(h *held) {
+	for h != nil {
+		err, began := ErrInterrupted, time.Now()
+		if s.group.gate.join(s.fetchCtx) {
+			err = s.call(h)
+			s.group.gate.leave()
+		}
+		took := time.Since(began)
+		s.settle(h, err)
+
+		s.mu.Lock()
+		s.pace.noteCall(took, err == nil)
+		s.freeSlot(h)
+		h = s.next()
+		s.dispatch()
+		s.mu.Unlock()
+	}
+}
+
+func (s *scheduler) freeSlot(h *held) {
+	if h.inSlot {
+		h.inSlot = false
+		s.busy--
+	}
+	if s.probe == h {
+		s.probe = nil
+	}
+	if h.stuck {
+		h.stuck = false
+		s.status.stuck--
+	}
+}
+
+func (s *scheduler) markAwaitingAck(h *held, since time.Time) {
+	if h.awaitingAck.IsZero() {
+		h.awaitingAck = since
+		s.awaitingAck++
+	}
+}
+
+// remove is the end of every delivery that has been started or set aside.
+func (s *scheduler) remove(h *held, acked bool) {
+	delete(s.started, h)
+	if !h.awaitingAck.IsZero() {
+		s.awaitingAck--
+	}
+	if h.remembered != nil {
+		s.completeEarlierCall(h, acked)
+	}
+	if h.ended != nil {
+		close(h.ended)
+	}
+}
+
+// Receive takes a consumer's delivery, and does not block.
+func (session *Session) Receive(a Arrival) {
+	s, h := session.scheduler, session.newHeld(a)
+	session.delivered.Store(true)
+	var early time.Duration
+	if a.Expired && !a.Record.Due.IsZero() {
+		early = time.Until(a.Record.Due)
+	}
+	s.update(func() {
+		if s.session != session {
+			return
+		}
+		h.consumer, session.standby = session.consumer, false
+		h.consumer.unacked++
+		s.pace.largest = max(s.pace.largest, float64(h.size))
+		switch {
+		case s.admitRedelivery(h):
+		case h.divert != nil:
+			s.setAside(h, h.divert)
+		case early > 0 && early <= span.Max:
+			s.holdUntilDue(h, early)
+		case (s.pace.overfull || s.waitingBytes > 2*maxBytesAhead) && s.mayGiveBack(h):
+			s.pace.overfull = true
+			s.giveBack(h)
+			wake(s.wakeWindow)
+		default:
+			s.enqueue(h, false)
+		}
+	})
+}
+
+// admitRedelivery reports whether this process has had the message before, and has dealt with that.
+func (s *scheduler) admitRedelivery(h *held) bool {
+	if !h.Redelivered {
+		return false
+	}
+	call := s.earlier.take(h.Fingerprint)
+	switch {
+	case call == nil || !call.running && errors.Is(call.failure, errNotHandled) && h.consumer != nil:
+		return false
+	case call.running:
+		s.started[h], call.redelivery = struct{}{}, h
+	default:
+		s.admitAfter(call, h)
+	}
+	return true
+}
+
+func (s *scheduler) admitAfter(call *earlierCall, h *held) {
+	switch {
+	case call.failure == nil:
+		s.setAside(h, asDuplicate)
+	case !errors.Is(call.failure, errNotHandled):
+		h.failure = call.failure
+		s.setAside(h, func(d *Delivery) error { return d.Fail(call.failure) })
+	case h.consumer == nil: // a suspect, whose return has been counted as a crash
+		h.Record.Suspicions--
+		s.setAside(h, func(d *Delivery) error { return d.PutOff(errNotHandled) })
+	default:
+		s.enqueue(h, true)
+	}
+}
+
+// enqueue puts a delivery in line, unless it is on its way back to the queue.
+func (s *scheduler) enqueue(h *held, first bool) {
+	if s.session != h.session || s.stopping() {
+		s.leave(h)
+		return
+	}
+	delete(s.started, h)
+	s.waitingBytes += h.size
+	if first {
+		s.ready = slices.Insert(s.ready, 0, h)
+	} else {
+		s.fetched = append(s.fetched, h)
+	}
+}
+
+// setAside settles a delivery in the background, with no slot and no call.
+func (s *scheduler) setAside(h *held, decide func(*Delivery) error) {
+	s.started[h] = struct{}{}
+	go func() { s.settle(h, decide(&h.Delivery)) }()
+}
+
+// leave lets go of a delivery that will not be started, and of what was prepared for it.
+func (s *scheduler) leave(h *held) {
+	s.started[h] = struct{}{}
+	go func() {
+		h.discardPrepared()
+		h.whenStepsEnd(func() { s.update(func() { s.remove(h, false) }) })
+	}()
+}
+
+// holdUntilDue also keeps a delay queue that lets everything straight through from spinning.
+func (s *scheduler) holdUntilDue(h *held, early time.Duration) {
+	s.started[h] = struct{}{}
+	s.markAwaitingAck(h, time.Now())
+	time.AfterFunc(min(early, maxWaitInMemory), func() {
+		if left := time.Until(h.Record.Due); left > 0 {
+			s.settle(h, h.Delay(delivery.PutOff, errEarly, Wait{Delay: left}, h.Record))
+			return
+		}
+		s.update(func() { s.requeue(h) })
+	})
+}
+
+// postpone is called without s.mu, and before the delivery gives up its slot.
+func (s *scheduler) postpone(h *held) {
+	s.update(func() {
+		if !s.backingOff {
+			s.backingOff = true
+			time.AfterFunc(s.sub.pauseBeforeNextTry(), func() { s.update(func() { s.backingOff = false }) })
+		}
+		s.requeue(h)
+	})
+}
+
+func (s *scheduler) requeue(h *held) {
+	s.remove(h, false)
+	s.enqueue(h.renewed(), true)
+}
+
+func (s *scheduler) waiting() []*held { return slices.Concat(s.ready, s.preparing, s.fetched) }
+
+// takeWaiting passes to take each delivery in line that meets the condition, but for any being prepared.
+func (s *scheduler) takeWaiting(condition func(*held) bool, take func(*held)) {
+	for _, line := range []*[]*held{&s.ready, &s.fetched} {
+		*line = slices.DeleteFunc(*line, func(h *held) bool {
+			if !condition(h) {
+				return false
+			}
+			s.waitingBytes -= h.size
+			take(h)
+			return true
+		})
+	}
+}
+
+func (s *scheduler) leaveWaiting() { s.takeWaiting(func(*held) bool { return true }, s.leave) }
+
+// awaitIdle is called without s.mu, and returns once no delivery is left or ctx has ended.
+func (s *scheduler) awaitIdle(ctx context.Context) {
+	for {
+		s.mu.Lock()
+		idle := s.busy+len(s.started)+len(s.preparing) == 0
+		s.mu.Unlock()
+		if idle {
+			return
+		}
+		select {
+		case <-s.wakeWindow:
+		case <-ctx.Done():
+			return
+		}
+	}
+}

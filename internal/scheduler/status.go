@@ -1,0 +1,81 @@
+package scheduler
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	"github.com/millpond-go/millpond/health"
+)
+
+var errStuck = errors.New("a call of the handler has not returned")
+
+type status struct {
+	state   health.State
+	since   time.Time
+	linkErr error // why there is no session
+	stuck   int
+}
+
+// refreshStatus needs s.mu.
+func (s *scheduler) refreshStatus() {
+	if state, _ := s.currentState(); state != s.status.state {
+		s.status.state, s.status.since = state, time.Now()
+	}
+}
+
+func (s *scheduler) currentState() (health.State, error) {
+	outage := s.sub.outage.Load()
+	switch {
+	case s.status.stuck > 0:
+		return health.Stuck, errStuck
+	case s.session == nil && errors.Is(s.status.linkErr, ErrStandby), s.session != nil && s.session.standby:
+		return health.StandingBy, nil
+	case s.session == nil && s.status.linkErr != nil:
+		return health.Reconnecting, s.status.linkErr
+	case outage != nil:
+		return health.Paused, outage.cause
+	case s.flow != FlowFull:
+		return health.Paused, nil
+	case s.session == nil:
+		return health.Reconnecting, nil
+	}
+	return health.Consuming, nil
+}
+
+func (s *scheduler) health() health.Subscription {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.refreshStatus()
+	state, err := s.currentState()
+	return health.Subscription{Handler: s.sub.Handler(), Topic: s.sub.Topic, Queue: s.sub.Queue, State: state, Since: s.status.since, Err: err}
+}
+
+// watchForStuck gives a call that should be over the time that a stop would give it, or twice
+// the longest success if that is more. It needs s.mu.
+func (s *scheduler) watchForStuck(h *held, event string) {
+	patience := max(s.DrainTimeout, 2*s.pace.longestCall)
+	time.AfterFunc(patience, func() {
+		stuck := false
+		s.update(func() {
+			if h.inSlot && s.session == nil && s.status.linkErr != nil && !s.stopping() {
+				s.watchForStuck(h, event) // it may be waiting for the broker too
+			} else if stuck = h.inSlot && !h.stuck; stuck {
+				h.stuck = true
+				s.status.stuck++
+			}
+		})
+		if stuck {
+			s.sub.Log().Error("a call of the handler is stuck, and keeps its slot", "message", fmt.Sprintf("%.200s", h.Received().UUID),
+				"reason", fmt.Sprintf("it is still running %s after %s", patience.Round(time.Millisecond), event))
+		}
+	})
+}
+
+// TimedOut notes that the call has been cancelled for taking too long.
+func (d *Delivery) TimedOut() {
+	if h, ok := d.settler.(*held); ok {
+		s := h.session.scheduler
+		s.update(func() { s.watchForStuck(h, "its timeout") })
+	}
+}

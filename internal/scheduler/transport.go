@@ -1,0 +1,76 @@
+package scheduler
+
+import (
+	"context"
+	"errors"
+	"time"
+
+	"github.com/ThreeDotsLabs/watermill/message"
+)
+
+// ErrStandby means that another consumer has the queue to itself.
+var ErrStandby = errors.New("another instance has the queue to itself")
+
+// Open declares what a subscription needs, and returns a channel that is not consuming yet.
+// The channel passes its deliveries to session, and ends session if it is lost.
+type Open func(ctx context.Context, session *Session) (Channel, error)
+
+// Channel is a transport's side of a [Session].
+type Channel interface {
+	// Consume starts a consumer that has at most prefetch deliveries unacked. Those of
+	// earlier consumers do not count.
+	Consume(ctx context.Context, prefetch int) error
+	// Cancel ends the consumer, and returns once the session has all its deliveries. With
+	// keepOrder it does nothing, and reports false, if a delivery might be on its way.
+	Cancel(ctx context.Context, keepOrder bool) (bool, error)
+	// Close returns every unacked delivery to the front of its queue.
+	Close()
+}
+
+// Fetched is a message that the transport keeps unacked until it is told otherwise.
+type Fetched interface {
+	Broker
+	// Decode returns the message for the router.
+	Decode() (*message.Message, error)
+	Ack()
+	// Drop rejects the message as the broker's own subscriber would.
+	Drop()
+	// GiveBack returns the message to its queue once the consumer has been cancelled.
+	GiveBack()
+}
+
+// Arrival is a delivery as a [Channel] hands it over.
+type Arrival struct {
+	// Source needs no Broker.
+	Source
+	Fetched Fetched
+	Size    int
+	HasID   bool
+	// Expired marks a copy that has just left a delay queue.
+	Expired bool
+	// Divert, if set, decides the message's fate in place of the handler.
+	Divert func(*Delivery) error
+}
+
+// Settings are a subscriber's, once they have been checked.
+type Settings struct {
+	Concurrency int
+	// Prefetch is the window, or zero for one that follows the work.
+	Prefetch     int
+	DrainTimeout time.Duration
+	Consumer     ConsumerKind
+	// DropNacked drops a nacked message of a handler that has no policy.
+	DropNacked bool
+}
+
+// ConsumerKind says what may be done to a consumer while its subscription lasts.
+type ConsumerKind int
+
+const (
+	// Replaceable consumers can be cancelled at any time, which is how a prefetch is changed.
+	Replaceable ConsumerKind = iota
+	// Sole consumers hand the queue to another instance when they are cancelled.
+	Sole
+	// Permanent consumers take their auto-delete queue with them.
+	Permanent
+)

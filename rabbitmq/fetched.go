@@ -1,0 +1,85 @@
+package rabbitmq
+
+import (
+	"hash/maphash"
+
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/message"
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/scheduler"
+	"github.com/millpond-go/millpond/internal/wire"
+)
+
+// fetched is an unacked delivery of a channel. It implements [scheduler.Fetched].
+type fetched struct {
+	copier
+	channel *channel
+	// suspected marks a message that has been left unsettled, by this delivery's account or its record's.
+	suspected bool
+	// onSettled, if set, follows the ack or reject.
+	onSettled func()
+}
+
+func (c *channel) arrive(d *amqp091.Delivery) (scheduler.Arrival, *fetched) {
+	c.acks.track(d.DeliveryTag)
+	source := sourceOf(d, c.queue.name)
+	f := &fetched{copier: copier{arrival: arrive(*d, c.queue.name), queue: c.queue}, channel: c}
+	f.suspected = d.Redelivered || source.Record.Suspicions > 0
+	_, expired := d.Headers["x-death"]
+	_, hasUUID := d.Headers[amqp.DefaultMessageUUIDHeaderKey]
+	return scheduler.Arrival{
+		Source: source, Fetched: f, Size: len(d.Body), Expired: expired,
+		HasID: d.MessageId != "" || hasUUID && d.Headers[amqp.DefaultMessageUUIDHeaderKey] != "",
+	}, f
+}
+
+func sourceOf(d *amqp091.Delivery, queue string) scheduler.Source {
+	source := scheduler.Resume(queue, wire.Lookup(d.Headers))
+	source.Redelivered, source.Fingerprint = d.Redelivered, fingerprint(d)
+	return source
+}
+
+var fingerprintSeed = maphash.MakeSeed()
+
+// fingerprint leaves out the headers that the broker changes between deliveries.
+func fingerprint(d *amqp091.Delivery) uint64 {
+	sum := maphash.Bytes(fingerprintSeed, d.Body) + uint64(d.Timestamp.Unix()) +
+		maphash.Comparable(fingerprintSeed, [...]string{d.Exchange, d.RoutingKey, d.MessageId, d.CorrelationId, d.Type, d.ReplyTo})
+	for name, value := range d.Headers {
+		if !wire.IsBrokers(name) {
+			sum += maphash.Comparable(fingerprintSeed, [...]string{name, wire.Text(value)})
+		}
+	}
+	return sum
+}
+
+func (f *fetched) Decode() (*message.Message, error) {
+	msg, err := f.queue.marshaler.decode(&f.arrival)
+	if err != nil {
+		return nil, err
+	}
+	f.uuid = msg.UUID
+	if f.suspected {
+		msg.Metadata.Set(amqp.MetadataRedeliveredKey, "true")
+	}
+	return msg, nil
+}
+
+func (f *fetched) Ack() {
+	f.channel.acks.ack(f.DeliveryTag)
+	f.settled()
+}
+
+func (f *fetched) Drop() {
+	f.channel.acks.reject(f.DeliveryTag)
+	f.settled()
+}
+
+func (f *fetched) GiveBack() { f.channel.acks.giveBack(f.DeliveryTag) }
+
+func (f *fetched) settled() {
+	if f.onSettled != nil {
+		f.onSettled()
+	}
+}
