@@ -26,21 +26,22 @@ func TestChaos(t *testing.T) {
 	r := newRun(t, plan{
 		binary:   buildWorker(t),
 		amqpURLs: []string{proxy.URL() + "?heartbeat=3"}, redisURL: redis.URL(), postgresURL: postgres.URL(),
-		queueTypes: []string{"classic", "quorum"}, workerCount: 3, jobs: jobs, rate: rate,
+		queueTypes: []string{"classic", "quorum"}, workerCount: 3, jobs: jobs, rate: rate, alwaysSlowJobs: full,
 	})
 
 	quick := []fault{
 		signalWorker("SIGKILL", syscall.SIGKILL), signalWorker("SIGTERM", syscall.SIGTERM),
-		cutConnections(proxy), swallowTraffic(proxy),
+		swallowTraffic(proxy),
 	}
 	slow := []fault{
 		crashBroker(broker), crashServer("Redis", redis, outage), crashServer("Postgres", postgres, outage),
 		stallConnections(proxy, outage), memoryAlarm(broker, outage), changePolicy,
 	}
-	faults := slices.Concat(quick, slow, []fault{deleteEmptyTier(broker.URL())})
+	faults := slices.Concat(quick, slow, []fault{deleteEmptyTier(broker.URL()), dropRepeatedly(proxy, 3)})
 	if full {
 		pastHeartbeats := stallConnections(proxy, 12*time.Second)
-		faults = slices.Concat(faults, slices.Repeat(quick, 4), slow, []fault{pastHeartbeats})
+		quick = append(quick, cutConnections(proxy))
+		faults = slices.Concat(faults, slices.Repeat(quick, 4), slow, []fault{pastHeartbeats, dropRepeatedly(proxy, 15)})
 	}
 	r.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 

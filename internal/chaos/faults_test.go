@@ -1,6 +1,7 @@
 package chaos
 
 import (
+	"fmt"
 	"strings"
 	"syscall"
 	"time"
@@ -48,6 +49,24 @@ func cutConnections(proxy *testenv.Proxy) fault {
 	return fault{"cut connections", func(r *run) {
 		require.Positive(r.t, proxy.Open())
 		proxy.Cut()
+	}}
+}
+
+// dropRepeatedly leaves the link up for less time than a slow job takes, so none that starts
+// between the drops can be acked on the channel that it came by.
+func dropRepeatedly(proxy *testenv.Proxy, drops int) fault {
+	const upFor = SlowTime * 2 / 3
+	return fault{fmt.Sprintf("%d drops of the link, %s apart, under jobs of %s", drops, upFor, SlowTime), func(r *run) {
+		before := r.ledger.Progress().SlowSuccesses
+		r.slowJobs.Store(true)
+		defer r.slowJobs.Store(false)
+		// A backlog from the last fault may keep the slow jobs waiting, so the drops go on until one has got through.
+		deadline := time.Now().Add(patience)
+		for n := 0; n < drops || r.ledger.Progress().SlowSuccesses == before; n++ {
+			require.True(r.t, time.Now().Before(deadline), "no slow job outlasted a drop")
+			time.Sleep(upFor)
+			proxy.Cut()
+		}
 	}}
 }
 

@@ -24,12 +24,17 @@ type Job struct {
 	After time.Duration `json:",omitempty"`
 	// Rare sends its failures through the tier of RareDelay, which nothing else uses.
 	Rare bool `json:",omitempty"`
+	// Slow makes each of its calls take SlowTime.
+	Slow bool `json:",omitempty"`
 	// NotBefore is when a job that was published with a delay is due.
 	NotBefore time.Time `json:",omitzero"`
 }
 
 // RareDelay is the delay of the one tier that can be known to be empty under load.
 const RareDelay = 350 * time.Millisecond
+
+// SlowTime is longer than a link that keeps dropping stays up.
+const SlowTime = 3 * time.Second
 
 // Lane is a work queue of one type, deduplicated by the Postgres inbox or else by Redis.
 type Lane struct {

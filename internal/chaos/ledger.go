@@ -24,6 +24,8 @@ type entry struct {
 // Progress is a cheap view of a run that is under way.
 type Progress struct {
 	Confirmed, Calls int
+	// SlowSuccesses counts the calls of slow jobs that have succeeded.
+	SlowSuccesses int
 	// InFlight counts the confirmed healthy jobs that no call has succeeded on yet.
 	InFlight int
 }
@@ -70,6 +72,9 @@ func (l *Ledger) Called(call Call) {
 		l.progress.Calls++
 		if call.RetryDue.IsZero() {
 			e.successes++
+			if e.Slow {
+				l.progress.SlowSuccesses++
+			}
 		}
 	})
 }

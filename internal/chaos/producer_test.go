@@ -22,6 +22,8 @@ import (
 
 const (
 	batchSize = 20
+	// slowPerSecond leaves most of the workers' slots, and of their Postgres connections, to the other jobs.
+	slowPerSecond = 8
 	// maxInFlight keeps a slow machine from building a backlog that outlasts the faults.
 	maxInFlight = 10 // seconds' worth
 )
@@ -95,6 +97,9 @@ func (r *run) newJob(random *rand.Rand, id int, lane Lane) Job {
 	case percent < 20:
 		job.NotBefore = time.Now().Add(wait)
 	}
+	// Drawn for every job, so that a seed gives the same jobs whenever the slow ones begin.
+	slow := random.IntN(r.rate) < slowPerSecond
+	job.Slow = slow && !job.Doomed && (r.alwaysSlowJobs || r.slowJobs.Load())
 	return job
 }
 

@@ -39,6 +39,8 @@ type plan struct {
 	workerCount           int
 	jobs                  int // at least this many are confirmed
 	rate                  int // jobs a second
+	// alwaysSlowJobs has slow jobs meet every fault, and not only the link that keeps dropping.
+	alwaysSlowJobs bool
 }
 
 // run is a producer, its workers and their ledger.
@@ -51,6 +53,7 @@ type run struct {
 	ledger   Ledger
 	workers  []*worker
 	rareJobs atomic.Bool
+	slowJobs atomic.Bool
 	injected map[string]int
 	// leastInFlight is the fewest jobs that were in flight when a fault began.
 	leastInFlight int

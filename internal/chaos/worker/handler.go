@@ -58,6 +58,13 @@ func (h handler) work(ctx context.Context, job chaos.Job, retries int) (time.Dur
 		}
 	}
 	time.Sleep(workTime)
+	if job.Slow {
+		select {
+		case <-time.After(chaos.SlowTime):
+		case <-ctx.Done():
+			return step, ctx.Err()
+		}
+	}
 	switch {
 	case !job.Doomed && retries >= job.Failures:
 		return 0, nil
