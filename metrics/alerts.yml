@@ -17,10 +17,22 @@ groups:
         annotations:
           summary: "{{ $labels.handler }} parked over 100 messages in 10 minutes"
 
+      - alert: MillpondOutputsParked
+        # increase() cannot see a series that begins above zero, as a forwarder's does.
+        expr: |
+          sum by (handler, queue) (
+            increase(millpond_outcomes_total{outcome="output_parked"}[10m]) > 0
+              or (millpond_outcomes_total{outcome="output_parked"} unless millpond_outcomes_total{outcome="output_parked"} offset 10m)
+          ) > 0
+        labels: {severity: warning}
+        annotations:
+          summary: "Outputs that their destination did not take were parked for {{ $labels.queue }}"
+          description: "The log names the topic and the broker's reason. Mend the destination, then replay them."
+
       - alert: MillpondRetryingOften
         expr: |
           sum by (handler, queue) (rate(millpond_outcomes_total{outcome="retried"}[5m]))
-            / sum by (handler, queue) (rate(millpond_outcomes_total[5m])) > 0.25
+            / sum by (handler, queue) (rate(millpond_outcomes_total{outcome!="output_parked"}[5m])) > 0.25
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -32,14 +44,32 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: "{{ $labels.handler }} keeps putting messages off"
-          description: "Its dedup store may be down, or its dead-letter queue may refuse messages. The log says which."
+          description: "Its dead-letter queue may refuse messages, or its brake's probes may keep failing. The log gives the reason."
 
       - alert: MillpondHandlerPaused
         expr: max by (handler) (millpond_handler_paused) > 0
         for: 5m
         labels: {severity: critical}
         annotations:
-          summary: "{{ $labels.handler }} has stopped fetching, after an outage or by hand"
+          summary: "{{ $labels.handler }} has stopped taking messages"
+          description: "Its dedup store is down, or its brake is engaged, by failures or by hand. The log says which."
+
+      - alert: MillpondSubscriptionStuck
+        # One instance is enough, so these two keep the instance's labels.
+        expr: millpond_subscriptions{state="stuck"} > 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A call of the handler of {{ $labels.queue }} on {{ $labels.instance }} does not return"
+          description: "The log names the handler and the message. A restart frees its slot."
+
+      - alert: MillpondReconnecting
+        expr: millpond_subscriptions{state="reconnecting"} > 0
+        for: 5m
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.instance }} has not been able to read {{ $labels.queue }} for 5 minutes"
+          description: "The broker is out of reach, or refuses the subscription. The log gives the reason."
 
       - alert: MillpondRetriesLate
         expr: histogram_quantile(0.99, sum by (handler, queue, le) (rate(millpond_retry_lateness_seconds_bucket[10m]))) > 60

@@ -15,6 +15,7 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/metrics"
@@ -68,13 +69,17 @@ func TestAlertRulesNameRealSeries(t *testing.T) {
 	outcomes := metrics.New(metrics.Config{})
 	outcomes.Describe(descs)
 	metrics.NewDepths(nil, metrics.DepthConfig{}).Describe(descs)
+	subscriptions := metrics.NewHealth(func() health.Report {
+		return health.Report{Subscriptions: []health.Subscription{{Queue: "q", State: health.Consuming}}}
+	}, metrics.Config{})
+	subscriptions.Describe(descs)
 	close(descs)
 	var described string
 	for desc := range descs {
 		described += desc.String()
 	}
 	outcomes.OnOutcome(millpond.Outcome{Kind: delivery.Handled, Handler: "h", Queue: "q"})
-	series := scrape(t, outcomes)
+	series := scrape(t, outcomes, subscriptions)
 
 	text, err := os.ReadFile("alerts.yml")
 	require.NoError(t, err)
@@ -86,12 +91,15 @@ func TestAlertRulesNameRealSeries(t *testing.T) {
 	require.NoError(t, yaml.Unmarshal(text, &file))
 	require.NotEmpty(t, file.Groups[0].Rules)
 	for _, rule := range file.Groups[0].Rules {
-		uses := regexp.MustCompile(`(millpond_\w+?)(?:_bucket)?\b(?:\{outcome="(\w+)"\})?`).FindAllStringSubmatch(rule.Expr, -1)
+		uses := regexp.MustCompile(`(millpond_\w+?)(?:_bucket)?\b(?:\{outcome!?="(\w+)"\}|\{state="(\w+)"\})?`).FindAllStringSubmatch(rule.Expr, -1)
 		assert.NotEmpty(t, uses, rule.Alert)
 		for _, use := range uses {
 			assert.Contains(t, described, `"`+use[1]+`"`, rule.Alert)
 			if kind := use[2]; kind != "" {
 				assert.Contains(t, series, "outcomes_total h "+kind+" q", rule.Alert)
+			}
+			if state := use[3]; state != "" {
+				assert.Contains(t, series, "subscriptions q "+state, rule.Alert)
 			}
 		}
 	}

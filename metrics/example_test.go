@@ -29,6 +29,7 @@ func Example() {
 		log.Fatal(err)
 	}
 	defer pond.Close()
+	prometheus.MustRegister(metrics.NewHealth(pond.Health, metrics.Config{}))
 }
 
 func ExampleNewDepths() {

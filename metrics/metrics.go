@@ -1,7 +1,8 @@
-// Package metrics exports a pond's outcomes, and the depth of its queues, to Prometheus.
+// Package metrics exports a pond's outcomes, its health and the depth of its queues to Prometheus.
 //
-// [Outcomes] counts what this process does, and [Depths] asks the broker. Both are
-// collectors for a registry of yours. alerts.yml, beside this file, holds sample alert rules.
+// [Outcomes] counts what this process does, [Health] gives the state of its subscriptions, and
+// [Depths] asks the broker. All are collectors for a registry of yours. alerts.yml, beside this
+// file, holds sample alert rules.
 package metrics
 
 import (
@@ -13,14 +14,22 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-// Config bounds the labels of [Outcomes]. Its zero value works.
+// Config bounds the labels of [Outcomes] and [Health]. Its zero value works.
 type Config struct {
 	// QueueLabel gives the label for a queue's name. Use it to strip what differs from one
 	// instance to the next. Nil keeps the name, but for the broker's own: all are "amq.gen".
 	QueueLabel func(queue string) string
-	// MaxPairs is how many pairs of handler and queue get series of their own. Later ones
-	// share the label "other". Zero means 200.
+	// MaxPairs is how many pairs of handler and queue get series of their own, or in [Health]
+	// how many queues. Later ones share the label "other". Zero means 200.
 	MaxPairs uint
+}
+
+func (c Config) withDefaults() Config {
+	if c.QueueLabel == nil {
+		c.QueueLabel = foldGenerated
+	}
+	c.MaxPairs = cmp.Or(c.MaxPairs, 200)
+	return c
 }
 
 // Outcomes is a prometheus.Collector of what a pond reports to [Outcomes.OnOutcome].
@@ -30,22 +39,19 @@ type Outcomes struct {
 	duration, lateness *prometheus.HistogramVec
 	paused             *prometheus.GaugeVec
 
-	mu     sync.RWMutex
-	series map[pair]*series
-	brakes map[string]bool // the handlers with a gauge of their own
+	mu       sync.RWMutex
+	series   map[pair]*series
+	handlers map[string]bool // those with a gauge of their own
+	pauses   map[string]int  // by label; a brake and a store's outage can overlap
 }
 
 // New returns a collector that is not yet registered.
 func New(config Config) *Outcomes {
-	if config.QueueLabel == nil {
-		config.QueueLabel = foldGenerated
-	}
-	config.MaxPairs = cmp.Or(config.MaxPairs, 200)
 	labels := []string{"handler", "queue"}
 	return &Outcomes{
-		config: config,
+		config: config.withDefaults(),
 		outcomes: prometheus.NewCounterVec(prometheus.CounterOpts{
-			Name: "millpond_outcomes_total", Help: "Deliveries, by what became of them.",
+			Name: "millpond_outcomes_total", Help: "Deliveries, by what became of them, and outputs that were parked.",
 		}, append(labels, "outcome")),
 		replays: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "millpond_replayed_total", Help: "Messages that came back from the dead letters.",
@@ -59,10 +65,11 @@ func New(config Config) *Outcomes {
 			Buckets: []float64{.01, .05, .25, 1, 5, 30, 60, 300, 1800},
 		}, labels),
 		paused: prometheus.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "millpond_handler_paused", Help: "1 while the handler's brake is closed, by an outage or by hand.",
+			Name: "millpond_handler_paused", Help: "1 while the handler's brake is engaged or its dedup store is down.",
 		}, []string{"handler"}),
-		series: map[pair]*series{},
-		brakes: map[string]bool{},
+		series:   map[pair]*series{},
+		handlers: map[string]bool{},
+		pauses:   map[string]int{},
 	}
 }
 
@@ -70,10 +77,10 @@ func New(config Config) *Outcomes {
 func (o *Outcomes) OnOutcome(outcome delivery.Outcome) {
 	switch outcome.Kind {
 	case delivery.Paused:
-		o.brake(outcome.Handler).Inc()
+		o.addPauses(outcome.Handler, 1)
 		return
 	case delivery.Resumed:
-		o.brake(outcome.Handler).Dec()
+		o.addPauses(outcome.Handler, -1)
 		return
 	}
 	s := o.seriesOf(pair{outcome.Handler, o.config.QueueLabel(outcome.Queue)})

@@ -10,13 +10,17 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/prometheus/client_golang/prometheus"
+	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/metrics"
+	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/dedup/redisstore"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
@@ -83,6 +87,46 @@ func TestOutcomesFollowAMessageToItsParkingAndReplay(t *testing.T) {
 	awaitSeries(t, outcomes, map[string]float64{"replayed_total handler q": 1, "outcomes_total handler parked q": 2})
 }
 
+func TestAParkedOutputIsCountedBesideItsHandledInput(t *testing.T) {
+	t.Parallel()
+	outcomes := metrics.New(metrics.Config{})
+	r := rig.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome})
+	r.Router.AddHandler("h", "q", r.Subscriber(millpond.SubscriberConfig{}), "nowhere", r.Publisher(), message.PassthroughHandler)
+	r.Run()
+	r.Send("q", "event")
+	awaitSeries(t, outcomes, map[string]float64{
+		"outcomes_total h output_parked q": 1, "outcomes_total h handled q": 1, "outcomes_total h parked q": 0, "handler_duration_seconds h q": 1,
+	})
+}
+
+func TestAHandlerIsPausedUntilItsStoreIsUpAndItsBrakeReleased(t *testing.T) {
+	t.Parallel()
+	proxy := testenv.NewProxy(t, testenv.RedisURL(t))
+	options, err := redis.ParseURL(proxy.URL())
+	require.NoError(t, err)
+	client := redis.NewClient(options)
+	t.Cleanup(func() { _ = client.Close() })
+	outcomes := metrics.New(metrics.Config{})
+	r := rig.New(t, millpond.Config{
+		OnOutcome: outcomes.OnOutcome,
+		Default:   millpond.Policy{Dedup: dedup.Config{Store: redisstore.New(client).WithPrefix(testenv.Name(t))}},
+	})
+	r.Queue = "q"
+	r.Handle(1, failOnBad)
+
+	proxy.Refuse()
+	r.Send("q", "good")
+	awaitSeries(t, outcomes, map[string]float64{"handler_paused handler": 1})
+	awaitSeries(t, metrics.NewHealth(r.Health, metrics.Config{}), map[string]float64{"subscriptions q paused": 1})
+	require.NoError(t, r.Pause("handler"))
+	assert.Subset(t, scrape(t, outcomes), map[string]float64{"handler_paused handler": 1}, "with both causes")
+	require.NoError(t, r.Resume("handler"))
+	assert.Subset(t, scrape(t, outcomes), map[string]float64{"handler_paused handler": 1}, "with the store still down")
+
+	proxy.Restore()
+	awaitSeries(t, outcomes, map[string]float64{"handler_paused handler": 0, "outcomes_total handler handled q": 1, "outcomes_total handler put_off q": 0})
+}
+
 func TestLabelsStayBounded(t *testing.T) {
 	t.Parallel()
 	outcomes := metrics.New(metrics.Config{MaxPairs: 3})
@@ -101,7 +145,7 @@ func TestLabelsStayBounded(t *testing.T) {
 
 	series := scrape(t, outcomes)
 	assert.Subset(t, series, map[string]float64{"outcomes_total h handled amq.gen": 50, "outcomes_total other handled other": 49})
-	assert.LessOrEqual(t, len(series), 4*14, "three pairs and the overflow")
+	assert.LessOrEqual(t, len(series), 4*15, "three pairs and the overflow")
 }
 
 func TestAHandledMessageAllocatesNothing(t *testing.T) {

@@ -13,6 +13,7 @@ const overflow = "other"
 var kinds = []delivery.Kind{
 	delivery.Handled, delivery.Retried, delivery.Snoozed, delivery.PutOff, delivery.Duplicate,
 	delivery.Parked, delivery.Discarded, delivery.Rejected, delivery.Requeued, delivery.Interrupted,
+	delivery.OutputParked,
 }
 
 type pair struct{ handler, queue string }
@@ -36,7 +37,7 @@ func (o *Outcomes) seriesOf(p pair) *series {
 	defer o.mu.Unlock()
 	if p = o.bound(p); o.series[p] == nil {
 		o.series[p] = o.newSeries(label(p.handler), label(p.queue))
-		o.brakeLocked(p.handler)
+		o.addPausesLocked(p.handler, 0)
 	}
 	return o.series[p]
 }
@@ -63,19 +64,26 @@ func (o *Outcomes) newSeries(handler, queue string) *series {
 	return s
 }
 
-// brake goes by handler alone: one that is paused before its first delivery has no queue yet.
-func (o *Outcomes) brake(handler string) prometheus.Gauge {
+// addPauses goes by handler alone: one that is paused before its first delivery has no queue yet.
+func (o *Outcomes) addPauses(handler string, n int) {
 	o.mu.Lock()
 	defer o.mu.Unlock()
-	return o.brakeLocked(handler)
+	o.addPausesLocked(handler, n)
 }
 
-func (o *Outcomes) brakeLocked(handler string) prometheus.Gauge {
-	if uint(len(o.brakes)) >= o.config.MaxPairs && !o.brakes[handler] {
-		handler = overflow
+func (o *Outcomes) addPausesLocked(handler string, n int) {
+	handler = admit(o.handlers, label(handler), o.config.MaxPairs)
+	o.pauses[handler] += n
+	o.paused.WithLabelValues(handler).Set(float64(min(o.pauses[handler], 1)))
+}
+
+// admit returns name if it is among the first limit that known has been given, and else the shared label.
+func admit(known map[string]bool, name string, limit uint) string {
+	if uint(len(known)) >= limit && !known[name] {
+		return overflow
 	}
-	o.brakes[handler] = true
-	return o.paused.WithLabelValues(label(handler))
+	known[name] = true
+	return name
 }
 
 func foldGenerated(queue string) string {

@@ -8,7 +8,8 @@ import (
 
 // OnOutcome is for millpond.Config.OnOutcome. Under the producer's span it adds one for
 // every outcome but success, such as "retried orders" or "parked orders", and a
-// "replayed orders" when a message is back from the dead letters.
+// "replayed orders" when a message is back from the dead letters. An "output_parked orders"
+// is about a message that the handler of orders returned, and goes under that message's own "send".
 func (t *Tracer) OnOutcome(outcome delivery.Outcome) {
 	msg := outcome.Message
 	if msg == nil || outcome.Kind == delivery.Handled && !outcome.Replayed {

@@ -104,6 +104,32 @@ func TestRetriesParkingAndReplayAreInTheProducersTrace(t *testing.T) {
 	}
 }
 
+func TestAParkedOutputIsAFailedSpanUnderItsSend(t *testing.T) {
+	t.Parallel()
+	tracer, _, recorder := record()
+	r := rig.New(t, millpond.Config{OnOutcome: tracer.OnOutcome})
+	r.Router.AddMiddleware(tracer.Middleware)
+	pub := tracer.Publisher(r.Publisher())
+	r.Router.AddHandler("billing", "orders", r.Subscriber(millpond.SubscriberConfig{}), "invoices", pub, func(*message.Message) ([]*message.Message, error) {
+		return []*message.Message{message.NewMessage("invoice", nil)}, nil
+	})
+	r.Run()
+	r.Send("orders", "tea")
+	r.Await(delivery.Handled, 1)
+
+	process, names := children(recorder, trace.SpanContext{})
+	require.Equal(t, []string{"process orders"}, names)
+	assert.Equal(t, codes.Unset, process[0].Status().Code, "the handler succeeded")
+	send, names := children(recorder, process[0].SpanContext())
+	require.Equal(t, []string{"send invoices"}, names)
+	parked, names := children(recorder, send[0].SpanContext())
+	require.Equal(t, []string{"output_parked orders"}, names)
+	assert.Equal(t, codes.Error, parked[0].Status().Code)
+	assert.Regexp(t, `topic "invoices".*NO_ROUTE`, parked[0].Status().Description)
+	assert.NotEmpty(t, errorType(parked[0]))
+	assert.Contains(t, parked[0].Attributes(), attribute.String("messaging.message.id", "invoice"))
+}
+
 func errorType(span sdktrace.ReadOnlySpan) string {
 	attributes := attribute.NewSet(span.Attributes()...)
 	value, _ := attributes.Value("error.type")
