@@ -14,5 +14,6 @@
 //	workclasses  two policies on one router, an error tracker, and a dead-letter table
 //	indexing     a producer that hears of every refusal, and dedup in Redis
 //	cqrs         policies for command, event and group processors
+//	requestreply one answer to each request, through retries and timeouts
 //	outbox       the Postgres inbox with Watermill's forwarder; a module of its own
 package examples

@@ -1,7 +1,8 @@
 // Outbox bills each order exactly once, and announces the invoice only if the bill commits.
 //
 // The handler writes the invoice and its event in the inbox's transaction. Watermill's
-// forwarder then carries the event from the outbox table to RabbitMQ, at least once.
+// forwarder then carries the event from the outbox table to RabbitMQ, at least once. An event
+// that no queue takes is parked in millpond.dlq, so that it does not hold up the rest.
 //
 // Run it with AMQP_URL and POSTGRES_URL set. It reads the queue "orders" and writes to "invoices".
 package main
@@ -81,7 +82,11 @@ func run(ctx context.Context, amqpURL, postgresURL string) error {
 	}
 	router.AddMiddleware(pond.Middleware)
 	router.AddConsumerHandler("billing", "orders", orders, bill)
-	_, err = forwarder.NewForwarder(outbox, pond.Publisher(), logger, forwarder.Config{ForwarderTopic: outboxTopic, Router: router})
+	publisher, err := pond.NewPublisher(millpond.PublisherConfig{ParkUndeliverable: true})
+	if err != nil {
+		return err
+	}
+	_, err = forwarder.NewForwarder(outbox, publisher, logger, forwarder.Config{ForwarderTopic: outboxTopic, Router: router})
 	if err != nil {
 		return err
 	}
@@ -96,7 +101,8 @@ func bill(order *message.Message) error {
 	if err != nil {
 		return err
 	}
-	// The stamp keeps the invoices of two equal orders apart for whoever deduplicates them next.
+	// The default dedup key needs no stamp: it goes by the invoice's UUID, which a resend keeps.
+	// The stamp is for a consumer with dedup.ByContent, which would take two equal invoices for one.
 	outbox := delivery.StampCauses(forwarder.NewPublisher(table, forwarder.PublisherConfig{ForwarderTopic: outboxTopic}))
 
 	invoice := message.NewMessageWithContext(ctx, watermill.NewUUID(), order.Payload)

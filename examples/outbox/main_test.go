@@ -9,11 +9,33 @@ import (
 	"github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
+// serve runs the example until the test ends.
+func serve(t *testing.T, amqpURL, postgresURL string) {
+	stopped := make(chan error, 1)
+	go func() { stopped <- run(t.Context(), amqpURL, postgresURL) }()
+	t.Cleanup(func() { require.NoError(t, <-stopped) })
+}
+
+func connect(t *testing.T, postgresURL string) *pgx.Conn {
+	conn, err := pgx.Connect(t.Context(), postgresURL)
+	require.NoError(t, err)
+	t.Cleanup(func() { require.NoError(t, conn.Close(context.Background())) })
+	return conn
+}
+
+func billed(t *testing.T, conn *pgx.Conn) (bodies []string) {
+	require.NoError(t, conn.QueryRow(t.Context(), "SELECT array_agg(body ORDER BY id) FROM invoices").Scan(&bodies))
+	return bodies
+}
+
 func TestEachOrderIsBilledAndAnnouncedOnce(t *testing.T) {
+	t.Parallel()
 	amqpURL, postgresURL := testenv.AMQPURL(t), testenv.PostgresURL(t)
 	channel := testenv.Channel(t, amqpURL)
 	for _, queue := range []string{"orders", "invoices"} {
@@ -28,13 +50,7 @@ func TestEachOrderIsBilledAndAnnouncedOnce(t *testing.T) {
 		}))
 	}
 
-	ctx, stop := context.WithCancel(t.Context())
-	stopped := make(chan error, 1)
-	go func() { stopped <- run(ctx, amqpURL, postgresURL) }()
-	defer func() {
-		stop()
-		require.NoError(t, <-stopped)
-	}()
+	serve(t, amqpURL, postgresURL)
 
 	// Orders are handled in turn, so any other event would come before the last of these.
 	for _, want := range []string{"tea", "milk"} {
@@ -42,10 +58,51 @@ func TestEachOrderIsBilledAndAnnouncedOnce(t *testing.T) {
 		require.Equal(t, want, string(invoice.Body))
 		require.Contains(t, invoice.Headers, delivery.CauseKey)
 	}
-	conn, err := pgx.Connect(ctx, postgresURL)
+	require.Equal(t, []string{"tea", "milk"}, billed(t, connect(t, postgresURL)))
+}
+
+func TestAnEventThatNoQueueTakesIsParkedAndLaterOnesFlow(t *testing.T) {
+	t.Parallel()
+	amqpURL, postgresURL := testenv.AMQPURL(t), testenv.PostgresURL(t)
+	channel := testenv.Channel(t, amqpURL)
+	declare := func(queue string) {
+		_, err := channel.QueueDeclare(queue, true, false, false, false, nil)
+		require.NoError(t, err)
+	}
+	order := func(item string) {
+		require.NoError(t, channel.Publish("", "orders", false, false, amqp091.Publishing{MessageId: item, Body: []byte(item)}))
+	}
+	declare("orders")
+	order("tea")
+	serve(t, amqpURL, postgresURL)
+
+	require.Eventually(t, func() bool { return testenv.Depth(t, amqpURL, "millpond.dlq") == 1 }, rig.Patience, 5*rig.Tick)
+	client, err := deadletter.Open(deadletter.Config{URL: amqpURL})
 	require.NoError(t, err)
-	defer conn.Close(ctx)
-	var billed []string
-	require.NoError(t, conn.QueryRow(ctx, "SELECT array_agg(body ORDER BY id) FROM invoices").Scan(&billed))
-	require.Equal(t, []string{"tea", "milk"}, billed)
+	defer client.Close()
+	source := client.Source(client.CatchAll())
+	var parked []deadletter.Message
+	for event, err := range source.List(t.Context(), deadletter.Filter{}) {
+		require.NoError(t, err)
+		parked = append(parked, event)
+	}
+	require.Len(t, parked, 1)
+	require.Equal(t, "invoices", parked[0].Topic)
+	require.Contains(t, parked[0].Reason, "NO_ROUTE")
+
+	declare("invoices")
+	order("milk")
+	require.Equal(t, "milk", string(testenv.Take(t, amqpURL, "invoices").Body))
+	_, err = source.Replay(t.Context(), deadletter.Filter{}, deadletter.ReplayOptions{})
+	require.NoError(t, err)
+	require.Equal(t, "tea", string(testenv.Take(t, amqpURL, "invoices").Body))
+
+	conn := connect(t, postgresURL)
+	require.Eventually(t, func() bool {
+		var left int
+		return conn.QueryRow(t.Context(), "SELECT count(*) FROM watermill_outbox").Scan(&left) == nil && left == 0
+	}, rig.Patience, 5*rig.Tick, "the outbox never emptied")
+	require.Zero(t, testenv.Depth(t, amqpURL, "invoices"))
+	require.Zero(t, testenv.Depth(t, amqpURL, "millpond.dlq"))
+	require.Equal(t, []string{"tea", "milk"}, billed(t, conn))
 }
