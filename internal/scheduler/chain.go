@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"runtime"
 	"runtime/debug"
 	"time"
 
@@ -43,6 +44,7 @@ func (st *step) around(next message.HandlerFunc) message.HandlerFunc {
 		if state == running {
 			return st.handle(d, next, msg)
 		}
+		growStack()
 		if state == settled || state == abandoned {
 			if d = d.enterLate(msg); d == nil {
 				return nil, ErrInterrupted
@@ -50,6 +52,15 @@ func (st *step) around(next message.HandlerFunc) message.HandlerFunc {
 		}
 		return d.settler.run(d, func(msg *message.Message) ([]*message.Message, error) { return d.pass(st, next, msg) }, msg)
 	}
+}
+
+// growStack makes room for the middlewares in one step, while there are few frames to move. The
+// router starts a goroutine for each message, whose stack would otherwise be copied from deep inside them.
+//
+//go:noinline
+func growStack() {
+	var room [4 << 10]byte
+	runtime.KeepAlive(&room)
 }
 
 // enter returns the state that it found.

@@ -48,11 +48,11 @@ func Original(d amqp091.Delivery, queue string) amqp091.Delivery {
 		}
 	}
 
-	if record := delivery.ReadRecord(lookup); record.Queue == queue || record.Queue == "" {
+	if owner := lookup(header.Queue); owner == queue || owner == "" {
 		if _, ok := d.Headers[HeaderRoutingKey]; ok {
 			d.Exchange, d.RoutingKey = lookup(HeaderExchange), lookup(HeaderRoutingKey)
 		}
-		if !record.Parked.IsZero() {
+		if lookup(header.Parked) != "" {
 			DeletePoisonKeys(headers)
 		}
 	}

@@ -21,7 +21,8 @@ const aheadLease = time.Second
 type claim struct {
 	*deduplicator
 	key, owner string
-	state      State // empty until the store has answered
+	checksum   uint64 // of the message that the key was made of, if that was ahead
+	state      State  // empty until the store has answered
 	delivery   *scheduler.Delivery
 	values     context.Context // the handler's
 
@@ -46,7 +47,7 @@ func (dd *deduplicator) Prepare(deliveries []*scheduler.Delivery, messages []*me
 	for i, d := range deliveries {
 		key, _ := dd.Key.of(d, messages[i])
 		if _, repeated := seen[key]; key != "" && !repeated {
-			c := &claim{deduplicator: dd, key: key, owner: owner, lease: lease, values: context.Background()}
+			c := &claim{deduplicator: dd, key: key, owner: owner, lease: lease, checksum: checksum(messages[i]), values: context.Background()}
 			seen[key], d.Prepared = struct{}{}, c
 			keys, claims = append(keys, key), append(claims, c)
 		}

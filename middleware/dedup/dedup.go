@@ -16,6 +16,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"hash/maphash"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -54,7 +55,7 @@ type deduplicator struct {
 }
 
 func (dd *deduplicator) handle(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
-	key, err := dd.Key.of(d, msg)
+	key, err := dd.keyOf(d, msg)
 	if err != nil {
 		return nil, err
 	}
@@ -98,6 +99,24 @@ func (dd *deduplicator) handle(d *scheduler.Delivery, next message.HandlerFunc, 
 		return nil, nil
 	}
 	return nil, d.PutOff(ErrInFlight)
+}
+
+// keyOf spares a message that no outer middleware has changed a second digest.
+func (dd *deduplicator) keyOf(d *scheduler.Delivery, msg *message.Message) (string, error) {
+	if c, ok := d.Prepared.(*claim); ok && c.deduplicator == dd && dd.Key.kind != byFunc && c.checksum == checksum(msg) {
+		return c.key, nil
+	}
+	return dd.Key.of(d, msg)
+}
+
+var checksumSeed = maphash.MakeSeed()
+
+func checksum(msg *message.Message) uint64 {
+	sum := maphash.Bytes(checksumSeed, msg.Payload) + 3*maphash.String(checksumSeed, msg.UUID)
+	for name, value := range msg.Metadata {
+		sum += maphash.Comparable(checksumSeed, [...]string{name, value})
+	}
+	return sum
 }
 
 // takePrepared returns the claim that was made ahead, unless an outer middleware has changed
