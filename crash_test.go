@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"os"
 	"os/exec"
+	"strconv"
 	"strings"
 	"testing"
 	"time"
@@ -28,15 +29,23 @@ const (
 
 func TestMain(m *testing.M) {
 	if args := strings.Fields(os.Getenv(workerEnv)); len(args) > 0 {
-		fmt.Fprintln(os.Stderr, crashingWorker(args[0], args[1], args[2]))
+		fmt.Fprintln(os.Stderr, crashingWorker(args[0], args[1], args[2], args[3]))
 		os.Exit(1)
 	}
 	m.Run()
 }
 
+func limitedQueue(url, queueType, deliveryLimit string) amqp.Config {
+	config := rig.QueueConfig(url, queueType)
+	if limit, err := strconv.Atoi(deliveryLimit); err == nil {
+		config.Queue.Arguments["x-delivery-limit"] = limit
+	}
+	return config
+}
+
 // crashingWorker prints each payload that it handles, and dies on "killer".
-func crashingWorker(url, queueType, queue string) error {
-	pond, err := millpond.New(millpond.Config{AMQP: rig.QueueConfig(url, queueType)})
+func crashingWorker(url, queueType, deliveryLimit, queue string) error {
+	pond, err := millpond.New(millpond.Config{AMQP: limitedQueue(url, queueType, deliveryLimit)})
 	if err != nil {
 		return err
 	}
@@ -58,39 +67,47 @@ func crashingWorker(url, queueType, queue string) error {
 }
 
 func TestAMessageThatKillsTheProcessIsParkedAndItsNeighboursAreHandled(t *testing.T) {
-	rig.EachQueueType(t, func(t *testing.T, config amqp.Config) {
-		r := rig.New(t, millpond.Config{AMQP: config})
-		declare(t, r, r.Queue, config.Queue.Arguments)
-		r.Send(r.Queue, append([]string{"before", "killer"}, numbered(20)...)...)
+	t.Parallel()
+	for _, c := range []struct {
+		queueType, deliveryLimit string
+		crashes                  int
+	}{{"classic", "none", 6}, {"quorum", "none", 6}, {"quorum", "3", 5}} {
+		t.Run(c.queueType+", delivery limit "+c.deliveryLimit, func(t *testing.T) {
+			t.Parallel()
+			config := limitedQueue(testenv.AMQPURL(t), c.queueType, c.deliveryLimit)
+			r := rig.New(t, millpond.Config{AMQP: config})
+			declare(t, r, r.Queue, config.Queue.Arguments)
+			r.Send(r.Queue, append([]string{"before", "killer"}, numbered(20)...)...)
 
-		var handled logBuffer
-		ctx, stop := context.WithCancel(t.Context())
-		defer stop()
-		crashes := make(chan int)
-		go func() {
-			n := 0
-			for ; n < 30; n++ {
-				worker := exec.CommandContext(ctx, os.Args[0])
-				worker.Env = append(os.Environ(), fmt.Sprint(workerEnv, "=", r.URL, " ", config.Queue.Arguments["x-queue-type"], " ", r.Queue))
-				worker.Stdout = &handled
-				if _ = worker.Run(); worker.ProcessState.ExitCode() != crashedCode {
-					break
+			var handled logBuffer
+			ctx, stop := context.WithCancel(t.Context())
+			defer stop()
+			crashes := make(chan int)
+			go func() {
+				n := 0
+				for ; n < 30; n++ {
+					worker := exec.CommandContext(ctx, os.Args[0])
+					worker.Env = append(os.Environ(), fmt.Sprint(workerEnv, "=", r.URL, " ", c.queueType, " ", c.deliveryLimit, " ", r.Queue))
+					worker.Stdout = &handled
+					if _ = worker.Run(); worker.ProcessState.ExitCode() != crashedCode {
+						break
+					}
 				}
-			}
-			crashes <- n
-		}()
+				crashes <- n
+			}()
 
-		r.AwaitDepth(r.Queue+".dlq", 1)
-		require.EventuallyWithT(t, func(t *assert.CollectT) {
-			assert.Subset(t, strings.Fields(handled.String()), append(numbered(20), "before"))
-		}, rig.Patience, rig.Tick)
-		stop()
-		assert.Equal(t, 6, <-crashes)
-		parked := testenv.Take(t, r.URL, r.Queue+".dlq")
-		assert.Equal(t, "killer", string(parked.Body))
-		assert.Contains(t, parked.Headers["reason_poisoned"], "while this message ran alone")
-		r.AwaitDepth(r.Queue+".dlq", 0)
-	})
+			r.AwaitDepth(r.Queue+".dlq", 1)
+			require.EventuallyWithT(t, func(t *assert.CollectT) {
+				assert.Subset(t, strings.Fields(handled.String()), append(numbered(20), "before"))
+			}, rig.Patience, rig.Tick)
+			stop()
+			assert.Equal(t, c.crashes, <-crashes)
+			parked := testenv.Take(t, r.URL, r.Queue+".dlq")
+			assert.Equal(t, "killer", string(parked.Body))
+			assert.Contains(t, parked.Headers["reason_poisoned"], "while this message ran alone")
+			r.AwaitDepth(r.Queue+".dlq", 0)
+		})
+	}
 }
 
 func TestSuspectsDoNotStarveOtherQueuesBesideASlowHandler(t *testing.T) {

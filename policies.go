@@ -39,6 +39,7 @@ type Policies struct {
 type chain struct {
 	outsideIn []message.HandlerMiddleware
 	brake     *brake.Brake
+	discards  bool
 }
 
 // NewPolicies checks config's policies, and names the handler, field, value and fix of each fault.
@@ -77,7 +78,7 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr, timeoutErr); err != nil || policy.Skip {
 		return &chain{}, err
 	}
-	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, deduplicator, limitTime}, handlerBrake}, nil
+	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, deduplicator, limitTime}, handlerBrake, policy.Poison.Action == poison.Discard}, nil
 }
 
 func (p *Policies) chain(handler string) *chain {
@@ -113,7 +114,11 @@ func (p *Policies) Middleware(next message.HandlerFunc) message.HandlerFunc {
 		}
 		b := bound.Load()
 		if b == nil || b.sub != d.Subscription {
-			b = &binding{d.Subscription, p.chain(d.Subscription.Handler()).around(next)}
+			c := p.chain(d.Subscription.Handler())
+			if len(c.outsideIn) > 0 {
+				d.Subscription.SetPolicy(c.around)
+			}
+			b = &binding{d.Subscription, c.around(next)}
 			bound.Store(b)
 		}
 		d.Applying = p
@@ -122,12 +127,18 @@ func (p *Policies) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	}
 }
 
-// Of returns a handler's middlewares, or nil if it is skipped or no router has the pond's.
+// Of returns the middlewares that a handler is presumed to have, or nil if it is skipped or no
+// router has the pond's. The handler may yet turn out to have none, so they discard nothing.
 func (p *Policies) Of(handler string) message.HandlerMiddleware {
-	if c := p.chain(handler); p.inUse.Load() && len(c.outsideIn) > 0 {
-		return c.around
+	c := p.chain(handler)
+	if !p.inUse.Load() || len(c.outsideIn) == 0 {
+		return nil
 	}
-	return nil
+	if c.discards {
+		park, _ := poison.New(poison.Config{})
+		c = &chain{outsideIn: append([]message.HandlerMiddleware{park}, c.outsideIn[1:]...)}
+	}
+	return c.around
 }
 
 func (c *chain) around(handler message.HandlerFunc) message.HandlerFunc {

@@ -15,6 +15,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -210,7 +211,7 @@ func TestAConsumerThatTheBrokerCancelsIsReplaced(t *testing.T) {
 	_, err := testenv.Channel(t, r.URL).QueueDelete(r.Queue, false, false, false)
 	require.NoError(t, err)
 	r.AwaitDepth(r.Queue, 0)
-	assert.Contains(t, logs.String(), "from RabbitMQ 4.3, a message outlasted the consumer timeout")
+	assert.Contains(t, logs.String(), "from RabbitMQ 4.3, a message outlasted the broker's consumer timeout")
 }
 
 func TestARetryThatABrokerPolicyReleasesEarlyIsPutBack(t *testing.T) {
@@ -335,4 +336,64 @@ func TestConnectWaitsOnlyForABrokerThatIsNotUp(t *testing.T) {
 	wrong.User = url.UserPassword("guest", "wrong")
 	_, err = millpond.Connect(t.Context(), millpond.Config{AMQP: amqp.NewDurableQueueConfig(wrong.String())})
 	assert.ErrorContains(t, err, "403")
+}
+
+func TestALaterEqualMessageIsNotTakenForOneWhoseAckWasLost(t *testing.T) {
+	t.Parallel()
+	direct := testenv.AMQPURL(t)
+	config, proxy := viaProxy(t, rig.QueueConfig(direct, "classic"))
+	r := rig.New(t, millpond.Config{AMQP: config})
+	r.Handle(1, func(*message.Message) error { return nil })
+	ch, off := testenv.Channel(t, direct), amqp091.Publishing{MessageId: "constant", Body: []byte("off")}
+	require.NoError(t, ch.Publish("", r.Queue, false, false, off))
+	r.Await(delivery.Handled, 1)
+	time.Sleep(2 * time.Second) // by when its ack has surely arrived
+
+	proxy.Refuse()
+	proxy.Cut()
+	awaitState(t, r, health.Reconnecting)
+	require.NoError(t, ch.Publish("", r.Queue, false, false, off))
+	require.Eventually(t, func() bool { _, found, _ := ch.Get(r.Queue, false); return found }, rig.Patience, rig.Tick)
+	require.NoError(t, ch.Close()) // as another instance that is deployed
+	proxy.Restore()
+	r.Await(delivery.Handled, 2)
+}
+
+func TestACallWhoseAckWentIntoASilentConnectionIsNotRepeated(t *testing.T) {
+	t.Parallel()
+	config, proxy := viaProxy(t, rig.QueueConfig(testenv.AMQPURL(t), "classic"))
+	config.Connection.AmqpURI += "?heartbeat=2"
+	r := rig.New(t, millpond.Config{AMQP: config})
+	var calls atomic.Int32
+	r.Handle(1, func(*message.Message) error {
+		if calls.Add(1) == 1 {
+			proxy.Stall()
+		}
+		return nil
+	})
+	require.NoError(t, testenv.Channel(t, r.URL).Publish("", r.Queue, false, false, amqp091.Publishing{MessageId: "1"}))
+	awaitState(t, r, health.Reconnecting)
+	proxy.Cut()
+	proxy.Restore()
+	r.Await(delivery.Duplicate, 1)
+	assert.EqualValues(t, 1, calls.Load())
+}
+
+func TestAHealthyLongJobStaysAliveThroughAReconnect(t *testing.T) {
+	t.Parallel()
+	config, proxy := viaProxy(t, rig.QueueConfig(testenv.AMQPURL(t), "classic"))
+	r := rig.New(t, millpond.Config{AMQP: config})
+	started, release := make(chan struct{}), make(chan struct{})
+	defer close(release)
+	r.Router.AddConsumerHandler("handler", r.Queue, r.Subscriber(millpond.SubscriberConfig{DrainTimeout: 100 * ms}), func(*message.Message) error {
+		close(started)
+		<-release
+		return nil
+	})
+	r.Run()
+	r.Send(r.Queue, "job")
+	<-started
+	proxy.Cut()
+	awaitState(t, r, health.Stuck)
+	assert.NoError(t, r.Health().Live())
 }

@@ -1,6 +1,8 @@
 package millpond_test
 
 import (
+	"context"
+	"slices"
 	"testing"
 	"time"
 
@@ -149,4 +151,36 @@ func TestACleanStopHandsUntriedSuspectsBackToTheWorkQueue(t *testing.T) {
 
 	r.AwaitDepth(r.Queue, 5)
 	assert.Equal(t, "2", testenv.Take(t, r.URL, r.Queue).Headers["millpond-suspicions"])
+}
+
+func TestRestartsLoseNothingUnderAPolicysDeliveryLimit(t *testing.T) {
+	t.Parallel()
+	const total = 10
+	config := rig.QueueConfig(testenv.AMQPURL(t), "quorum")
+	config.Consume.Qos.PrefetchCount = total
+	r := rig.New(t, millpond.Config{AMQP: config})
+	testenv.SetPolicy(t, r.URL, "limit", "^"+r.Queue+"$", 0, testenv.Policy{"delivery-limit": 3})
+	declare(t, r, r.Queue, config.Queue.Arguments)
+	r.Send(r.Queue, numbered(total)...)
+
+	var handled []string
+	for more := true; more && len(handled) < total; { // each run handles one message, and stops cleanly
+		subscriber := r.Subscriber(millpond.SubscriberConfig{})
+		ctx, stop := context.WithCancel(t.Context())
+		messages, err := subscriber.Subscribe(ctx, r.Queue)
+		require.NoError(t, err)
+		var msg *message.Message
+		select {
+		case msg = <-messages:
+		case <-time.After(rig.Patience):
+		}
+		stop()
+		if more = msg != nil; more {
+			handled = append(handled, string(msg.Payload))
+			msg.Ack()
+		}
+		require.NoError(t, subscriber.Close())
+	}
+	slices.Sort(handled)
+	assert.Equal(t, numbered(total), handled)
 }

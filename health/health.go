@@ -19,6 +19,10 @@ const (
 	Stuck        State = "stuck"        // a call has long outlived its channel or its timeout
 )
 
+// ErrHung is the reason for [Stuck] when the call has outlived Policy.Timeout or the broker's
+// consumer timeout. One that has only outlived its connection may be a healthy long job.
+var ErrHung = errors.New("a call has outlived its timeout")
+
 // Subscription is one handler's reading of one queue.
 type Subscription struct {
 	// Handler is empty until the first delivery, which is when the router names it.
@@ -38,24 +42,26 @@ type Report struct {
 	Subscriptions []Subscription
 }
 
-// Ready returns nil if the pond is connected, and no subscription is reconnecting or stuck.
+// Ready returns nil if the pond is connected, and no subscription is reconnecting or hung.
 // One that is paused or standing by is doing what it should.
 func (r Report) Ready() error {
 	var disconnected error
 	if !r.Connected {
 		disconnected = errors.New("not connected to the broker")
 	}
-	return errors.Join(disconnected, r.anyIn(Reconnecting), r.anyIn(Stuck))
+	return errors.Join(disconnected, r.faults(func(s Subscription) bool { return s.State == Reconnecting }), r.Live())
 }
 
-// Live returns nil unless a subscription is stuck, which is the one state that a restart mends.
-func (r Report) Live() error { return r.anyIn(Stuck) }
+// Live returns nil unless a subscription is stuck with [ErrHung], which only a restart mends.
+func (r Report) Live() error {
+	return r.faults(func(s Subscription) bool { return errors.Is(s.Err, ErrHung) })
+}
 
-func (r Report) anyIn(state State) error {
+func (r Report) faults(isFaulty func(Subscription) bool) error {
 	var errs []error
 	for _, s := range r.Subscriptions {
-		if s.State == state {
-			errs = append(errs, fmt.Errorf("handler %q on queue %q is %s since %s", s.Handler, s.Queue, state, s.Since.UTC().Format(time.RFC3339)))
+		if isFaulty(s) {
+			errs = append(errs, fmt.Errorf("handler %q on queue %q is %s since %s", s.Handler, s.Queue, s.State, s.Since.UTC().Format(time.RFC3339)))
 		}
 	}
 	return errors.Join(errs...)

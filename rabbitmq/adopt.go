@@ -107,6 +107,8 @@ func (s *stockArrival) handle(msg *message.Message, managed, unadapted message.H
 		return nil, d.SettleNow(d.Park(scheduler.Undecodable(s.decodeErr)))
 	case failure != nil:
 		return nil, d.SettleNow(d.Fail(failure))
+	case hasExpired(&s.raw) && !d.AwaitDue():
+		return nil, d.SettleNow(d.PutBack())
 	case exact && h.queue.nearsDeliveryLimit(returns):
 		return nil, d.SettleNow(d.PutOff(errUnsettled))
 	}

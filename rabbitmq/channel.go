@@ -19,8 +19,8 @@ import (
 
 const raiseTimeout = "raise consumer_timeout in rabbitmq.conf, or consumer-timeout in the queue's policy, above the longest job"
 
-var errCancelled = errors.New("the broker cancelled the consumer: its queue was deleted or moved or, from RabbitMQ 4.3, " +
-	"a message outlasted the consumer timeout (if so, " + raiseTimeout + ")")
+var errCancelled = fmt.Errorf("the broker cancelled the consumer: its queue was deleted or moved or, from RabbitMQ 4.3, %w (if so, %s)",
+	scheduler.ErrConsumerTimeout, raiseTimeout)
 
 // channel is a subscription's time on one AMQP channel. It implements [scheduler.Channel].
 type channel struct {
@@ -59,7 +59,9 @@ func (s *subscription) newChannel(conn *amqp091.Connection, ch *amqp091.Channel,
 func explainClose(err *amqp091.Error) error {
 	switch {
 	case err.Code == amqp091.PreconditionFailed && strings.Contains(err.Reason, "timed out"):
-		return fmt.Errorf("a message outlasted the broker's consumer timeout; %s: %w", raiseTimeout, err)
+		return fmt.Errorf("%w; %s: %w", scheduler.ErrConsumerTimeout, raiseTimeout, err)
+	case !err.Server && strings.Contains(err.Reason, "timeout"):
+		return fmt.Errorf("%w: %w", scheduler.ErrSilent, err)
 	case err.Code == amqp091.AccessRefused && strings.Contains(err.Reason, "exclusive use"):
 		return fmt.Errorf("%w: %w", scheduler.ErrStandby, err)
 	}

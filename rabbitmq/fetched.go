@@ -17,7 +17,7 @@ type fetched struct {
 	channel *channel
 	// suspected marks a message that has been left unsettled, by this delivery's account or its record's.
 	suspected bool
-	// onSettled, if set, follows the ack or reject.
+	// onSettled, if set, follows the ack, the reject or the giving back.
 	onSettled func()
 }
 
@@ -26,13 +26,15 @@ func (c *channel) arrive(d *amqp091.Delivery) (scheduler.Arrival, *fetched) {
 	source := sourceOf(d, c.queue.name)
 	f := &fetched{copier: copier{arrival: arrive(*d, c.queue.name), queue: c.queue}, channel: c}
 	f.suspected = d.Redelivered || source.Record.Suspicions > 0
-	_, expired := d.Headers["x-death"]
 	_, hasUUID := d.Headers[amqp.DefaultMessageUUIDHeaderKey]
 	return scheduler.Arrival{
-		Source: source, Fetched: f, Size: len(d.Body), Expired: expired,
+		Source: source, Fetched: f, Size: len(d.Body), Expired: hasExpired(d),
 		HasID: d.MessageId != "" || hasUUID && d.Headers[amqp.DefaultMessageUUIDHeaderKey] != "",
 	}, f
 }
+
+// hasExpired tells a copy that has left its delay queue from one that someone has moved on purpose.
+func hasExpired(d *amqp091.Delivery) bool { return d.Headers["x-death"] != nil }
 
 func sourceOf(d *amqp091.Delivery, queue string) scheduler.Source {
 	source := scheduler.Resume(queue, wire.Lookup(d.Headers))
@@ -76,7 +78,10 @@ func (f *fetched) Drop() {
 	f.settled()
 }
 
-func (f *fetched) GiveBack() { f.channel.acks.giveBack(f.DeliveryTag) }
+func (f *fetched) GiveBack() {
+	f.channel.acks.giveBack(f.DeliveryTag)
+	f.settled()
+}
 
 func (f *fetched) settled() {
 	if f.onSettled != nil {

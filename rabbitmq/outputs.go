@@ -24,14 +24,15 @@ const (
 
 // keepOutput sends or parks a returned output that has failed, so that its handler need not run again.
 func (p *Publisher) keepOutput(d *scheduler.Delivery, f *failedPublish) error {
-	ctx, began := d.OutputCtx(), time.Now()
-	for pause := minResendPause; f.err != nil; pause = min(2*pause, maxResendPause) {
-		if isFinal(f.err) || time.Since(began) >= resendFor {
+	ctx := d.OutputCtx()
+	for pause := minResendPause; f.err != nil; pause = f.nextPause(pause) {
+		if isFinal(f.err) || time.Since(f.began)+pause >= resendFor {
 			if err := p.park(ctx, f); err == nil {
 				return nil
 			} else if isFinal(err) {
 				return fmt.Errorf("%w; nor could it be parked: %w", f.err, err)
 			}
+			pause = maxResendPause
 		}
 		d.Subscription.Log().Warn("cannot publish an output; sending it again", "topic", f.topic, "error", f.err)
 		if scheduler.Sleep(ctx, pause) != nil {
@@ -40,6 +41,14 @@ func (p *Publisher) keepOutput(d *scheduler.Delivery, f *failedPublish) error {
 		f.err = p.send(ctx, f.outgoing)[0]
 	}
 	return f.err
+}
+
+// nextPause grows fast after an exchange's nack, since its other queues get every resend.
+func (f *failedPublish) nextPause(last time.Duration) time.Duration {
+	if f.to.Exchange != "" && errors.Is(f.err, ErrRefused) {
+		return min(4*last, resendFor)
+	}
+	return min(2*last, maxResendPause)
 }
 
 // isFinal tells an error that sending again cannot mend from a nack or a missing answer.
@@ -56,6 +65,7 @@ type failedPublish struct {
 	msg      *message.Message
 	outgoing outgoing
 	err      error
+	began    time.Time // of the call, whose messages share one deadline
 }
 
 // park keeps a message in the DLQ of the handler that published it, from where a replay sends

@@ -99,9 +99,10 @@ func (p stamped) Publish(topic string, messages ...*message.Message) error {
 		ctx = context.WithoutCancel(ctx)
 	}
 	var failed []PublishFailure
+	began := time.Now()
 	for i, err := range p.send(ctx, batch...) {
 		if err != nil {
-			err = p.rescue(ctx, &failedPublish{topic, to, messages[i], batch[i], err})
+			err = p.rescue(ctx, &failedPublish{topic, to, messages[i], batch[i], err, began})
 		}
 		if err != nil {
 			failed = append(failed, PublishFailure{Message: messages[i], Err: err})

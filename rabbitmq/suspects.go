@@ -47,6 +47,7 @@ func (c *channel) divertIfSuspect(arrival *scheduler.Arrival, f *fetched, d *amq
 	returns, exact := wire.Redeliveries(d)
 	needsCopy := exact && c.queue.nearsDeliveryLimit(returns)
 	if d.Redelivered {
+		arrival.MustNotReturn = exact && c.queue.nearsDeliveryLimit(returns+1)
 		f.onSettled = c.crashes.end
 		switch token := c.crashes.begin(); {
 		case token.uncounted: // every redelivery may be a crash, and on a classic queue only a copy counts it
@@ -54,6 +55,8 @@ func (c *channel) divertIfSuspect(arrival *scheduler.Arrival, f *fetched, d *amq
 			needsCopy = needsCopy || !exact
 		case token.isEvidence() && (!exact || returns >= crashesToSuspect):
 			record.Suspicions = max(record.Suspicions, suspicionsOfASuspect)
+		case needsCopy: // which would hide the crashes that are yet to make evidence
+			record.Suspicions = max(record.Suspicions, min(record.Suspicions+1+token.crashes, suspicionsOfASuspect))
 		}
 	}
 	switch {

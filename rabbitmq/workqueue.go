@@ -17,8 +17,8 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
-// defaultDeliveryLimit is that of a quorum queue from RabbitMQ 4.0.
-const defaultDeliveryLimit = 20
+// AMQP cannot show a delivery limit that a policy sets, and few are lower than this.
+const returnsUnderAnUnknownLimit = 3
 
 // workQueue is a queue that a handler reads, and the queues that serve it.
 type workQueue struct {
@@ -44,8 +44,11 @@ func (c *Client) newWorkQueue(params amqp.BuildTopologyParams, config amqp.Confi
 // whose count starts again, before its quorum queue drops it.
 func (q *workQueue) nearsDeliveryLimit(returns int) bool {
 	limit, err := strconv.Atoi(wire.Text(q.config.Arguments["x-delivery-limit"]))
-	if err != nil || limit < 0 {
-		limit = defaultDeliveryLimit
+	switch {
+	case err != nil:
+		return returns >= returnsUnderAnUnknownLimit
+	case limit < 0:
+		return false
 	}
 	return returns >= max(1, limit*3/4)
 }

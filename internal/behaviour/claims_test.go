@@ -254,3 +254,44 @@ func TestAMessageThatAnOuterMiddlewareKeepsPastTheDrainIsReleased(t *testing.T) 
 		})
 	}
 }
+
+type blippingStore struct {
+	dedup.BatchStore
+	down atomic.Bool
+}
+
+func (s *blippingStore) Renew(ctx context.Context, key, owner string, lease time.Duration) (bool, error) {
+	if s.down.Load() {
+		return false, errBoom
+	}
+	return s.BatchStore.Renew(ctx, key, owner, lease)
+}
+
+func TestAShortStoreBlipCancelsNoCall(t *testing.T) {
+	for name, quickOnes := range map[string]int{"alone": 0, "after quick ones": 50} {
+		t.Run(name, func(t *testing.T) {
+			instantly(t, func(t *testing.T) {
+				store := &blippingStore{BatchStore: dedup.NewMemoryStore(0).(dedup.BatchStore)}
+				s := newService(t, inMemory, millpond.Policy{Dedup: dedup.Config{Store: store}}, prefetch(100))
+				s.declare("in")
+				s.send(append(numbered(quickOnes), "payment")...)
+				var calls atomic.Int32
+				s.handle(millpond.SubscriberConfig{}, func(msg *message.Message) error {
+					if msg.UUID != "payment" || calls.Add(1) > 1 {
+						return nil
+					}
+					time.AfterFunc(100*ms, func() { store.down.Store(true) })
+					time.AfterFunc(5*time.Second, func() { store.down.Store(false) })
+					select {
+					case <-time.After(6 * time.Second):
+						return nil
+					case <-msg.Context().Done():
+						return msg.Context().Err()
+					}
+				})
+				s.await(delivery.Handled, quickOnes+1)
+				assert.EqualValues(t, 1, calls.Load(), "the lease is 30s")
+			})
+		})
+	}
+}

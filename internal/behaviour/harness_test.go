@@ -203,3 +203,7 @@ func (l *list[T]) all() []T {
 	defer l.mu.Unlock()
 	return slices.Clone(l.items)
 }
+
+func instantly(t *testing.T, test func(*testing.T)) { t.Parallel(); synctest.Test(t, test) }
+
+func succeed(*message.Message) error { return nil }

@@ -1,8 +1,13 @@
 package behaviour
 
 import (
+	"hash/crc32"
+	"math"
+	"math/rand/v2"
+	"slices"
 	"sync/atomic"
 	"testing"
+	"testing/synctest"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
@@ -123,4 +128,76 @@ func TestAStandbyTakesOverOnlyOnceTheOtherHasFinished(t *testing.T) {
 	t.Run("exclusive consumer", func(t *testing.T) {
 		eachTransport(t, test(func(config *amqp.Config) { config.Consume.Exclusive = true }), "classic")
 	})
+}
+
+func TestInstantAckKeepsCallsApartAtConcurrencyOne(t *testing.T) {
+	instantly(t, func(t *testing.T) {
+		s, r := newService(t, inMemory, millpond.Policy{}, prefetch(10)), &recorder{}
+		s.handle(millpond.SubscriberConfig{}, r.handle, around(func(next message.HandlerFunc, msg *message.Message) (outputs, error) {
+			msg.Ack()
+			time.Sleep(3 * ms)
+			return next(msg)
+		})...)
+		s.send(numbered(10)...)
+		r.assertInOrder(s, 10)
+	})
+}
+
+func TestPausesRestartsAndOutagesAtRandomRepeatAndMoveNothing(t *testing.T) {
+	t.Parallel()
+	for seed := range uint64(16) {
+		synctest.Test(t, func(t *testing.T) {
+			random, store := rand.New(rand.NewPCG(seed, 1)), newDistantStore()
+			config := millpond.SubscriberConfig{Concurrency: 1 + 7*int(seed%2)}
+			s := newService(t, inMemory, millpond.Policy{Dedup: dedup.Config{Store: store}}, prefetch(1+random.IntN(100)))
+			var calls list[string]
+			handler := func(msg *message.Message) error {
+				calls.add(msg.UUID)
+				time.Sleep(time.Duration(crc32.ChecksumIEEE(msg.Payload)%3) * ms)
+				return nil
+			}
+			router := s.handle(config, handler)
+			s.send(numbered(600)...)
+			for range 30 {
+				time.Sleep(time.Duration(random.IntN(12000)) * time.Microsecond)
+				long := time.Duration(random.IntN(3)*random.IntN(4000)) * ms
+				switch random.IntN(3) {
+				case 0:
+					require.NoError(t, s.Pause("handler"))
+					time.Sleep(long)
+					require.NoError(t, s.Resume("handler"))
+				case 1:
+					store.down.Store(true)
+					time.Sleep(long)
+					store.down.Store(false)
+					time.Sleep(2 * time.Second * time.Duration(random.IntN(5)/4))
+				case 2:
+					require.NoError(t, router.Close())
+					router = s.handle(config, handler)
+				}
+			}
+			s.await(delivery.Handled, 600)
+			assert.Len(t, calls.all(), 600, "seed %d", seed)
+			if config.Concurrency == 1 {
+				assert.True(t, slices.Equal(numbered(600), calls.all()), "seed %d: %v", seed, s.of(delivery.PutOff))
+			}
+		})
+	}
+}
+
+func TestRestartsThatFinishNothingMoveNothingWhereThereIsNoDeliveryLimit(t *testing.T) {
+	t.Parallel()
+	s := newService(t, onRabbitMQ("quorum"), millpond.Policy{}, prefetch(50), func(c *amqp.Config) { c.Queue.Arguments["x-delivery-limit"] = math.MaxInt32 })
+	s.declare("in")
+	s.send(numbered(20)...)
+	require.NoError(t, s.Pause("handler"))
+	for range 18 {
+		router := s.handle(millpond.SubscriberConfig{}, succeed)
+		s.awaitStates(health.Paused)
+		require.NoError(t, router.Close())
+	}
+	require.NoError(t, s.Resume("handler"))
+	var r recorder
+	s.handle(millpond.SubscriberConfig{}, r.handle)
+	r.assertInOrder(s, 20)
 }

@@ -7,15 +7,19 @@ import (
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill"
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/components/metrics"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
@@ -151,4 +155,53 @@ func TestHowAMessageIsSettled(t *testing.T) {
 			})
 		})
 	}
+}
+
+func TestAFirstFailureInFrontIsNotDropped(t *testing.T) {
+	instantly(t, func(t *testing.T) {
+		s := newService(t, inMemory, steps(20*ms), func(c *amqp.Config) { c.Consume.NoRequeueOnNack = true })
+		s.handle(millpond.SubscriberConfig{}, succeed, around(func(next message.HandlerFunc, msg *message.Message) (outputs, error) {
+			if msg.UUID != "good" {
+				return nil, errBoom
+			}
+			return next(msg)
+		})...)
+		s.send("bad1", "good", "bad2")
+		time.Sleep(time.Minute)
+		assert.Len(t, s.of(delivery.Parked), 2)
+	})
+}
+
+func TestAHandlerWithoutTheMiddlewareDiscardsNothing(t *testing.T) {
+	instantly(t, func(t *testing.T) {
+		policy := steps(20 * ms)
+		policy.Poison.Action = poison.Discard
+		s := newService(t, inMemory, policy)
+		router := message.NewDefaultRouter(watermill.NopLogger{})
+		router.AddConsumerHandler("metrics", "other", s.subscriber(millpond.SubscriberConfig{}), succeed).AddMiddleware(s.Middleware)
+		router.AddConsumerHandler("payments", "in", s.subscriber(millpond.SubscriberConfig{}), func(*message.Message) error { return errBoom })
+		s.run(router)
+		s.send("payment")
+		time.Sleep(time.Minute)
+		assert.Empty(t, s.of(delivery.Discarded))
+		assert.Len(t, s.of(delivery.Parked), 1)
+	})
+}
+
+func TestAFailureInFrontGetsItsRetriesWhateverCameFirst(t *testing.T) {
+	instantly(t, func(t *testing.T) {
+		s := newService(t, inMemory, steps(20*ms, 20*ms))
+		s.handle(millpond.SubscriberConfig{}, succeed, around(func(next message.HandlerFunc, msg *message.Message) (outputs, error) {
+			if msg.UUID == "bad" {
+				return nil, errBoom
+			}
+			return next(msg)
+		})...)
+		givenUp := message.NewMessage("given up, and not yet parked", nil)
+		givenUp.Metadata = delivery.Record{Queue: "in", Reason: "boom"}.Headers()
+		require.NoError(t, s.Publisher().Publish("in", givenUp))
+		s.send("bad")
+		s.await(delivery.Parked, 2)
+		assert.Equal(t, 2, len(s.of(delivery.Retried)))
+	})
 }

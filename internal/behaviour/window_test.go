@@ -10,6 +10,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"github.com/stretchr/testify/assert"
+	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -100,5 +101,39 @@ func TestALoneMessageWaitsForNoBatch(t *testing.T) {
 		sent := time.Now()
 		s.send("lone")
 		assert.Equal(t, sent, s.await(delivery.Handled, 501)[500].Started)
+	})
+}
+
+func TestSlowJobsAreSharedAfterARestart(t *testing.T) {
+	instantly(t, func(t *testing.T) {
+		s, b := newService(t, inMemory, millpond.Policy{}), newBlocker()
+		defer close(b.release)
+		s.declare("in")
+		s.send(append(numbered(300), slow(20)...)...)
+		earlier := s.subscriber(millpond.SubscriberConfig{Prefetch: 400})
+		_, err := earlier.Subscribe(t.Context(), "in")
+		require.NoError(t, err)
+		require.NoError(t, earlier.Close())
+
+		s.handle(millpond.SubscriberConfig{Concurrency: 2}, func(msg *message.Message) error { time.Sleep(ms); return b.handle(msg) })
+		s.until(func() bool { return b.running.Load() == 2 })
+		s.handle(millpond.SubscriberConfig{Concurrency: 18}, b.handle)
+		time.Sleep(time.Hour)
+		assert.EqualValues(t, 20, b.running.Load())
+	})
+}
+
+func TestSlowJobsAreSharedAmongInstancesThatWereAllQuick(t *testing.T) {
+	instantly(t, func(t *testing.T) {
+		s, b := newService(t, inMemory, millpond.Policy{}), newBlocker()
+		defer close(b.release)
+		handler := func(msg *message.Message) error { time.Sleep(ms); return b.handle(msg) }
+		s.handle(millpond.SubscriberConfig{Concurrency: 2}, handler)
+		s.handle(millpond.SubscriberConfig{Concurrency: 2}, handler)
+		s.send(append(numbered(3000), slow(40)...)...)
+		time.Sleep(time.Minute)
+		s.handle(millpond.SubscriberConfig{Concurrency: 36}, b.handle)
+		time.Sleep(time.Hour)
+		assert.EqualValues(t, 40, b.running.Load())
 	})
 }

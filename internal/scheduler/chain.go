@@ -167,7 +167,7 @@ func newPanicError(value any) error {
 // Fail applies the handler's policy to a failure that its middlewares did not see, by running
 // them around a handler that only fails. It returns what they leave undecided.
 func (d *Delivery) Fail(cause error) error {
-	policy := d.Subscription.policyAround(func(*message.Message) ([]*message.Message, error) { return nil, cause })
+	policy := d.Subscription.policy()
 	if policy == nil {
 		return cause
 	}
@@ -178,7 +178,7 @@ func (d *Delivery) Fail(cause error) error {
 	standIn := &Delivery{Source: d.Source, Subscription: d.Subscription, settler: decideOnly{d.settler}, standInOf: d, cancel: cancel}
 	msg := d.Received()
 	msg.SetContext(&deliveryContext{ctx, standIn, msg})
-	_, err := policy(msg)
+	_, err := policy(func(*message.Message) ([]*message.Message, error) { return nil, cause })(msg)
 	err = standIn.decide(0, cmp.Or(err, cause))
 	standIn.discardPrepared()
 	standIn.awaitSteps()

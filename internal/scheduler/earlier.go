@@ -12,9 +12,12 @@ const (
 	// A job that outlasts the consumer timeout may visit other instances before it comes back.
 	keepUnacked = 24 * time.Hour
 	// An ack that was sent this shortly before the channel ended may not have arrived.
-	ackInDoubt      = time.Minute
-	keepAcksInDoubt = 10 * time.Minute
-	maxAcksInDoubt  = 4096
+	ackInDoubt = 750 * time.Millisecond
+	// A connection that falls silent is given up only after some heartbeats.
+	ackInDoubtIfSilent = time.Minute
+	maxAcksInDoubt     = 4096
+	// What only its timing ties to a redelivery is kept this long into the next session.
+	keepJustBefore = 5 * time.Second
 )
 
 var (
@@ -83,7 +86,11 @@ func (session *Session) noteAck(h *held) {
 }
 
 // rememberUnacked notes what a lost session has handled or is handling. It needs s.mu.
-func (s *scheduler) rememberUnacked(lost *Session) {
+func (s *scheduler) rememberUnacked(lost *Session, cause error) {
+	inDoubt := ackInDoubt
+	if errors.Is(cause, ErrSilent) {
+		inDoubt = ackInDoubtIfSilent
+	}
 	unsettled := map[uint64]bool{}
 	for _, h := range s.waiting() {
 		unsettled[h.Fingerprint] = true
@@ -92,15 +99,36 @@ func (s *scheduler) rememberUnacked(lost *Session) {
 		if h.session == lost {
 			unsettled[h.Fingerprint] = true
 			h.remembered = &earlierCall{running: true}
-			s.earlier.add(h.Fingerprint, h.remembered, keepUnacked)
+			if h.hasID {
+				s.earlier.add(h.Fingerprint, h.remembered, keepUnacked)
+			} else {
+				s.justBefore.add(h.Fingerprint, h.remembered, keepUnacked)
+			}
 		}
 	}
 	for _, ack := range lost.acks {
-		if time.Since(ack.at) < ackInDoubt && !unsettled[ack.fingerprint] {
-			s.earlier.add(ack.fingerprint, &earlierCall{}, keepAcksInDoubt)
+		if time.Since(ack.at) < inDoubt && !unsettled[ack.fingerprint] {
+			s.justBefore.add(ack.fingerprint, &earlierCall{}, keepUnacked)
 		}
 	}
 	lost.acks = nil
+}
+
+// earlierCallOf returns nil unless this process has had the message before. It needs s.mu.
+//
+// A message with no ID, or one whose ack may well have arrived, could be mistaken for an equal
+// message. So it is looked for only among the redeliveries with which the next session begins.
+func (s *scheduler) earlierCallOf(h *held) *earlierCall {
+	if s.justBefore != nil && (!h.Redelivered || time.Now().After(s.justBeforeUntil)) {
+		s.justBefore = nil
+	}
+	if !h.Redelivered {
+		return nil
+	}
+	if call := s.earlier.take(h.Fingerprint); call != nil {
+		return call
+	}
+	return s.justBefore.take(h.Fingerprint)
 }
 
 // completeEarlierCall gives the result of a call that outlived its session. It needs s.mu.

@@ -14,25 +14,26 @@ import (
 // held is a delivery whose ack is ours to give, and its own settler.
 type held struct {
 	Delivery
-	fetched  Fetched
-	size     int
-	hasID    bool
-	divert   func(*Delivery) error
-	session  *Session
-	consumer *consumer // nil for a suspect, which is fetched alone
-	decoded  *message.Message
-	ctx      deliveryContext
+	fetched       Fetched
+	size          int
+	hasID         bool
+	mustNotReturn bool
+	divert        func(*Delivery) error
+	session       *Session
+	consumer      *consumer // nil for a suspect, which is fetched alone
+	decoded       *message.Message
+	ctx           deliveryContext
 	// ended, if set, is closed once the delivery has been settled or left.
 	ended chan struct{}
 
 	// The scheduler's lock guards the rest.
-	inSlot, stuck bool
-	awaitingAck   time.Time // since when only a copy, or a wait, has kept it from its ack
-	remembered    *earlierCall
+	inSlot      bool
+	awaitingAck time.Time // since when only a copy, or a wait, has kept it from its ack
+	remembered  *earlierCall
 }
 
 func (session *Session) newHeld(a Arrival) *held {
-	h := &held{fetched: a.Fetched, size: a.Size, hasID: a.HasID, divert: a.Divert, session: session}
+	h := &held{fetched: a.Fetched, size: a.Size, hasID: a.HasID, mustNotReturn: a.MustNotReturn, divert: a.Divert, session: session}
 	h.Source, h.Subscription, h.settler = a.Source, session.scheduler.sub, h
 	h.Broker = a.Fetched
 	return h
@@ -40,7 +41,7 @@ func (session *Session) newHeld(a Arrival) *held {
 
 // renewed returns the delivery as it arrived.
 func (h *held) renewed() *held {
-	again := h.session.newHeld(Arrival{Source: h.Source, Fetched: h.fetched, Size: h.size, HasID: h.hasID})
+	again := h.session.newHeld(Arrival{Source: h.Source, Fetched: h.fetched, Size: h.size, HasID: h.hasID, MustNotReturn: h.mustNotReturn})
 	again.consumer, again.Prepared = h.consumer, h.Prepared
 	return again
 }
@@ -58,6 +59,10 @@ func (h *held) run(d *Delivery, pass message.HandlerFunc, msg *message.Message) 
 			h.decoded.Nack()
 		}
 	}()
+	if isClosed(d.acked) && h.takeSlotAgain() != nil {
+		d.result, exited = ErrInterrupted, false
+		return nil, ErrInterrupted
+	}
 	outputs, err := pass(msg)
 	exited = false
 	return outputs, err
@@ -87,7 +92,7 @@ func (s *scheduler) call(h *held) error {
 	defer h.cancel(nil)
 	h.ctx.delivery, h.acked, h.nacked = &h.Delivery, msg.Acked(), msg.Nacked()
 	msg.SetContext(&h.ctx)
-	if !s.offer(msg) {
+	if !s.offer(h) {
 		return ErrInterrupted
 	}
 
@@ -103,7 +108,7 @@ func (s *scheduler) call(h *held) error {
 	if s.sub.names.Load() == nil {
 		s.sub.belongsTo(msg.Context())
 	}
-	if s.DropNacked && len(s.sub.boundSteps()) == 0 {
+	if s.DropNacked && s.sub.policy() == nil {
 		return errDropped
 	}
 	return h.Fail(verdict)
@@ -112,16 +117,20 @@ func (s *scheduler) call(h *held) error {
 var errDropped = errors.New("dropped")
 
 // offer never sends on a closed channel, as that is closed only once offering has ended.
-func (s *scheduler) offer(msg *message.Message) bool {
+func (s *scheduler) offer(h *held) bool {
 	s.offering.RLock()
 	defer s.offering.RUnlock()
-	if s.stopping() {
+	ctx := s.fetchCtx
+	if h.mustNotReturn && s.sub.Handler() != "" { // a router goes on reading while it closes
+		ctx = s.handlerCtx
+	}
+	if ctx.Err() != nil {
 		return false
 	}
 	select {
-	case s.out <- msg:
+	case s.out <- h.decoded:
 		return true
-	case <-s.fetchCtx.Done():
+	case <-ctx.Done():
 		return false
 	}
 }

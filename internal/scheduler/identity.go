@@ -43,12 +43,12 @@ func (d *Delivery) Identity(msg *message.Message) string {
 // appendContent appends the name and value of each header of the user's, in order of name.
 func appendContent(fields []string, msg *message.Message, headers map[string]any) []string {
 	names := make([]string, 0, 16)
-	for name, value := range msg.Metadata {
-		if isContent(name) && name != middleware.CorrelationIDMetadataKey && (value != msg.UUID || value == "") {
+	for name := range msg.Metadata {
+		if isContent(name) && name != middleware.CorrelationIDMetadataKey {
 			names = append(names, name)
 		}
 	}
-	for name, value := range headers { // those that the marshaler has left out
+	for name, value := range headers { // those that the marshaler has left out, but for the UUID's own
 		if _, shown := msg.Metadata[name]; !shown && isContent(name) && value != any(msg.UUID) {
 			names = append(names, name)
 		}

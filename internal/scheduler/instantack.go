@@ -39,6 +39,20 @@ func (d *Delivery) waitBriefly(condition func() bool, freeSlot func()) bool {
 	return d.waitWhile(condition, waitOutsideSlot)
 }
 
+// takeSlotAgain keeps a message that gave up its slot while it waited from running beside the next.
+func (h *held) takeSlotAgain() error {
+	s := h.session.scheduler
+	s.mu.Lock()
+	inSlot := h.inSlot
+	s.mu.Unlock()
+	if inSlot {
+		return nil
+	}
+	err := s.reserveSlot(s.fetchCtx)
+	s.update(func() { h.inSlot = err == nil })
+	return err
+}
+
 // enterLate returns a running delivery in place of one that is over, or nil if the message
 // is not to be handled now because it has a copy or returns to its queue.
 func (d *Delivery) enterLate(msg *message.Message) *Delivery {

@@ -3,6 +3,7 @@ package scheduler
 import (
 	"context"
 	"fmt"
+	"maps"
 	"strconv"
 	"strings"
 	"time"
@@ -15,13 +16,9 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-const (
-	// TypeKey is the metadata key under which Watermill's cqrs names a message's type.
-	TypeKey = "name"
-	// causeForKey ties a returned output's stamp to its UUID. A stamp that was merely copied
-	// to another message, along with the rest of the metadata, then stands in for nothing.
-	causeForKey = header.Cause + "-for"
-)
+// causeForKey ties a returned output's stamp to its UUID. A stamp that was merely copied
+// to another message, along with the rest of the metadata, then stands in for nothing.
+const causeForKey = header.Cause + "-for"
 
 func causeFor(msg *message.Message) string { return "uuid:" + msg.UUID }
 
@@ -69,7 +66,7 @@ func (d *Delivery) markOutputs(messages []*message.Message) {
 		state.topic = strconv.Quote(message.PublishTopicFromCtx(d.msg.Context()))
 		repeats := map[string]int{}
 		for _, msg := range messages {
-			cause := digest.Of(msg.Payload, d.Subscription.Queue, d.InputIdentity(), "", msg.Metadata.Get(TypeKey))
+			cause := digest.Of(msg.Payload, appendContent([]string{d.Subscription.Queue, d.InputIdentity()}, msg, nil)...)
 			stamp := cause + "." + strconv.Itoa(repeats[cause])
 			repeats[cause]++
 			setStamp(msg, stamp)
@@ -82,11 +79,12 @@ func (d *Delivery) markOutputs(messages []*message.Message) {
 	d.outputs = state
 }
 
+// setStamp gives msg metadata of its own, which a handler may have shared among its messages.
 func setStamp(msg *message.Message, stamp string) {
-	if msg.Metadata == nil {
-		msg.Metadata = message.Metadata{}
-	}
-	msg.Metadata[delivery.CauseKey] = stamp
+	metadata := make(message.Metadata, len(msg.Metadata)+2)
+	maps.Copy(metadata, msg.Metadata)
+	metadata[delivery.CauseKey] = stamp
+	msg.Metadata = metadata
 }
 
 // OutputOf returns the delivery whose handler returned msg, or nil.

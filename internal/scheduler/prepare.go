@@ -10,6 +10,8 @@ const (
 	// Deliveries are prepared when they are expected to start within this time.
 	prepareHorizon = 50 * time.Millisecond
 	maxPrepared    = 1024
+	// Nothing is prepared ahead for calls this long, which hardly feel a round trip.
+	slowCall = 20 * time.Millisecond
 )
 
 // Preparer is a middleware that can make its round trip for many calls at once, before they start.
@@ -38,7 +40,7 @@ func (s *Subscription) SetPreparer(p Preparer) {
 
 // prepares is false while a probe is to find out by itself whether calls can go on. It needs s.mu.
 func (s *scheduler) prepares() bool {
-	return s.preparer != nil && !s.probes()
+	return s.preparer != nil && !s.probes() && !s.stopping()
 }
 
 // toPrepare is how many deliveries to prepare now. It needs s.mu.
@@ -46,7 +48,10 @@ func (s *scheduler) toPrepare() int {
 	if len(s.fetched) == 0 || len(s.preparing) > 0 || !s.prepares() || !s.mayStart() {
 		return 0
 	}
-	ahead := min(s.pace.startsWithin(prepareHorizon, s.Concurrency), maxPrepared)
+	ahead := 0
+	if s.pace.callTime < slowCall {
+		ahead = min(s.pace.startsWithin(prepareHorizon, s.Concurrency), maxPrepared)
+	}
 	room := s.Concurrency - s.busy + ahead - len(s.ready)
 	if room < ahead/2 { // enough are ready to let a larger batch gather
 		return 0
@@ -87,8 +92,11 @@ func (s *scheduler) prepareBatch() {
 
 	s.update(func() {
 		s.preparing, s.ready = nil, append(s.ready, batch...)
-		if s.stopping() || batch[0].session != s.session {
-			s.takeWaiting(func(h *held) bool { return s.stopping() || h.session != s.session }, s.leave)
+		if s.stopping() {
+			s.leaveUnfinishable()
+		}
+		if batch[0].session != s.session {
+			s.takeWaiting(func(h *held) bool { return h.session != s.session }, s.leave)
 		}
 	})
 }

@@ -1,22 +1,13 @@
 package scheduler
 
 import (
-	"context"
 	"errors"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-
-	"github.com/millpond-go/millpond/internal/span"
-	"github.com/millpond-go/millpond/middleware/delivery"
 )
-
-// A copy that is early by no more than this waits here. Clocks differ, too.
-const maxWaitInMemory = time.Second
-
-var errEarly = errors.New("it came back early, as when a broker policy gives its delay queue a shorter TTL or a length limit")
 
 // scheduler runs one subscription's held deliveries, across any number of reconnects.
 type scheduler struct {
@@ -35,18 +26,20 @@ type scheduler struct {
 	fetched, preparing, ready []*held
 	started                   map[*held]struct{}
 
-	busy         int // slots
-	waitingBytes int
-	awaitingAck  int
-	preparer     Preparer
-	flow         Flow
-	flowSince    time.Time
-	probe        *held           // the one call that may run while the flow is in doubt
-	backingOff   bool            // after a postponement
-	slotsWanted  []chan struct{} // by suspects
-	earlier      earlierCalls
-	pace         pace
-	status       status
+	busy                int // slots
+	waitingBytes        int
+	awaitingAck         int
+	preparer            Preparer
+	flow                Flow
+	flowSince           time.Time
+	probe               *held           // the one call that may run while the flow is in doubt
+	backingOff          bool            // after a postponement
+	slotsWanted         []chan struct{} // by suspects
+	stoppedAt           time.Time
+	earlier, justBefore earlierCalls
+	justBeforeUntil     time.Time
+	pace                pace
+	status              status
 }
 
 // Flow is how much a subscription may start.
@@ -105,7 +98,12 @@ func wake(ch chan struct{}) {
 }
 
 func (s *scheduler) mayStart() bool {
-	return s.flow <= FlowOne && (s.probe == nil || !s.probes()) && !s.backingOff && s.session != nil && !s.stopping()
+	return s.flow <= FlowOne && (s.probe == nil || !s.probes()) && !s.backingOff && s.session != nil && (!s.stopping() || s.mayFinish())
+}
+
+// mayFinish reports that a stopping subscription has time for another of the calls that it kept.
+func (s *scheduler) mayFinish() bool {
+	return !s.stoppedAt.IsZero() && s.flow == FlowFull && !s.probes() && time.Since(s.stoppedAt)+2*s.pace.callTime < s.DrainTimeout
 }
 
 func (s *scheduler) probes() bool { return s.flow == FlowOne || s.sub.outage.Load() != nil }
@@ -167,10 +165,7 @@ func (s *scheduler) freeSlot(h *held) {
 	if s.probe == h {
 		s.probe = nil
 	}
-	if h.stuck {
-		h.stuck = false
-		s.status.stuck--
-	}
+	delete(s.status.stuck, h)
 }
 
 func (s *scheduler) markAwaitingAck(h *held, since time.Time) {
@@ -198,10 +193,7 @@ func (s *scheduler) remove(h *held, acked bool) {
 func (session *Session) Receive(a Arrival) {
 	s, h := session.scheduler, session.newHeld(a)
 	session.delivered.Store(true)
-	var early time.Duration
-	if a.Expired && !a.Record.Due.IsZero() {
-		early = time.Until(a.Record.Due)
-	}
+	early := a.Expired && h.earlyBy() > 0
 	s.update(func() {
 		if s.session != session {
 			return
@@ -213,8 +205,8 @@ func (session *Session) Receive(a Arrival) {
 		case s.admitRedelivery(h):
 		case h.divert != nil:
 			s.setAside(h, h.divert)
-		case early > 0 && early <= span.Max:
-			s.holdUntilDue(h, early)
+		case early:
+			s.holdUntilDue(h)
 		case (s.pace.overfull || s.waitingBytes > 2*maxBytesAhead) && s.mayGiveBack(h):
 			s.pace.overfull = true
 			s.giveBack(h)
@@ -227,10 +219,7 @@ func (session *Session) Receive(a Arrival) {
 
 // admitRedelivery reports whether this process has had the message before, and has dealt with that.
 func (s *scheduler) admitRedelivery(h *held) bool {
-	if !h.Redelivered {
-		return false
-	}
-	call := s.earlier.take(h.Fingerprint)
+	call := s.earlierCallOf(h)
 	switch {
 	case call == nil || !call.running && errors.Is(call.failure, errNotHandled) && h.consumer != nil:
 		return false
@@ -287,19 +276,6 @@ func (s *scheduler) leave(h *held) {
 	}()
 }
 
-// holdUntilDue also keeps a delay queue that lets everything straight through from spinning.
-func (s *scheduler) holdUntilDue(h *held, early time.Duration) {
-	s.started[h] = struct{}{}
-	s.markAwaitingAck(h, time.Now())
-	time.AfterFunc(min(early, maxWaitInMemory), func() {
-		if left := time.Until(h.Record.Due); left > 0 {
-			s.settle(h, h.Delay(delivery.PutOff, errEarly, Wait{Delay: left}, h.Record))
-			return
-		}
-		s.update(func() { s.requeue(h) })
-	})
-}
-
 // postpone is called without s.mu, and before the delivery gives up its slot.
 func (s *scheduler) postpone(h *held) {
 	s.update(func() {
@@ -333,20 +309,3 @@ func (s *scheduler) takeWaiting(condition func(*held) bool, take func(*held)) {
 }
 
 func (s *scheduler) leaveWaiting() { s.takeWaiting(func(*held) bool { return true }, s.leave) }
-
-// awaitIdle is called without s.mu, and returns once no delivery is left or ctx has ended.
-func (s *scheduler) awaitIdle(ctx context.Context) {
-	for {
-		s.mu.Lock()
-		idle := s.busy+len(s.started)+len(s.preparing) == 0
-		s.mu.Unlock()
-		if idle {
-			return
-		}
-		select {
-		case <-s.wakeWindow:
-		case <-ctx.Done():
-			return
-		}
-	}
-}

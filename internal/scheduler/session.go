@@ -51,7 +51,7 @@ func (session *Session) Lose(cause error) {
 	s := session.scheduler
 	s.update(func() {
 		if s.session == session {
-			s.rememberUnacked(session)
+			s.rememberUnacked(session, cause)
 			s.endSession(session, cause)
 		}
 		session.end(cause)
@@ -68,8 +68,8 @@ func (s *scheduler) endSession(session *Session, cause error) {
 	s.pace.overfull, s.pace.tooWideSince = false, time.Time{}
 	s.leaveWaiting()
 	for h := range s.started {
-		if h.inSlot && h.session == session {
-			s.watchForStuck(h, "its channel ended")
+		if timedOut := errors.Is(cause, ErrConsumerTimeout); h.inSlot && (h.session == session || timedOut) {
+			s.watchForStuck(h, "its channel ended", timedOut)
 		}
 	}
 }
@@ -85,7 +85,7 @@ func (s *scheduler) openSession(ctx context.Context) (*Session, error) {
 		return nil, err
 	}
 	var want int
-	s.update(func() { s.session, want = session, s.wantedWindow() })
+	s.update(func() { s.session, s.justBeforeUntil, want = session, time.Now().Add(keepJustBefore), s.wantedWindow() })
 	if want > 0 {
 		err = s.startConsumer(ctx, session, want)
 	}
@@ -166,15 +166,35 @@ func (s *scheduler) awaitFlow() {
 // drain keeps the channel open for the acks of running calls. Closing it then returns whatever
 // is left to the front of the queue, and only then hands a sole consumer's queue over.
 func (s *scheduler) drain(session *Session) {
-	s.update(s.leaveWaiting)
+	s.update(func() {
+		s.stoppedAt = time.Now()
+		s.leaveUnfinishable()
+	})
 	// Each ack would fetch a message that another instance could be handling.
 	if session != nil && session.consumer != nil && s.Consumer == Replaceable && s.Concurrency > 1 {
 		ctx, cancel := context.WithTimeout(session.ctx, CloseGrace)
 		_, _ = s.cancelConsumer(ctx, session)
 		cancel()
 	}
-	s.awaitIdle(s.abandonCtx)
+	for !s.isIdle() && s.abandonCtx.Err() == nil {
+		select {
+		case <-s.wakeWindow:
+		case <-s.abandonCtx.Done():
+		}
+	}
 	if session != nil {
 		s.closeSession(session, nil)
 	}
+}
+
+// leaveUnfinishable keeps only the deliveries that another return would harm. It needs s.mu.
+func (s *scheduler) leaveUnfinishable() {
+	s.takeWaiting(func(h *held) bool { return !h.mustNotReturn || !s.mayFinish() }, s.leave)
+}
+
+func (s *scheduler) isIdle() bool {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	s.leaveUnfinishable()
+	return s.busy+len(s.started)+len(s.waiting()) == 0
 }

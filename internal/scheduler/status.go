@@ -3,18 +3,20 @@ package scheduler
 import (
 	"errors"
 	"fmt"
+	"maps"
+	"slices"
 	"time"
 
 	"github.com/millpond-go/millpond/health"
 )
 
-var errStuck = errors.New("a call of the handler has not returned")
+var errStuck = errors.New("a call has outlived its channel")
 
 type status struct {
 	state   health.State
 	since   time.Time
 	linkErr error // why there is no session
-	stuck   int
+	stuck   map[*held]error
 }
 
 // refreshStatus needs s.mu.
@@ -27,7 +29,10 @@ func (s *scheduler) refreshStatus() {
 func (s *scheduler) currentState() (health.State, error) {
 	outage := s.sub.outage.Load()
 	switch {
-	case s.status.stuck > 0:
+	case len(s.status.stuck) > 0:
+		if slices.Contains(slices.Collect(maps.Values(s.status.stuck)), health.ErrHung) {
+			return health.Stuck, health.ErrHung
+		}
 		return health.Stuck, errStuck
 	case s.session == nil && errors.Is(s.status.linkErr, ErrStandby), s.session != nil && s.session.standby:
 		return health.StandingBy, nil
@@ -53,16 +58,17 @@ func (s *scheduler) health() health.Subscription {
 
 // watchForStuck gives a call that should be over the time that a stop would give it, or twice
 // the longest success if that is more. It needs s.mu.
-func (s *scheduler) watchForStuck(h *held, event string) {
+func (s *scheduler) watchForStuck(h *held, event string, timedOut bool) {
 	patience := max(s.DrainTimeout, 2*s.pace.longestCall)
 	time.AfterFunc(patience, func() {
 		stuck := false
 		s.update(func() {
 			if h.inSlot && s.session == nil && s.status.linkErr != nil && !s.stopping() {
-				s.watchForStuck(h, event) // it may be waiting for the broker too
-			} else if stuck = h.inSlot && !h.stuck; stuck {
-				h.stuck = true
-				s.status.stuck++
+				s.watchForStuck(h, event, timedOut) // it may be waiting for the broker too
+			} else if stuck = h.inSlot && (timedOut || s.status.stuck[h] == nil); stuck {
+				if s.status.stuck[h] = errStuck; timedOut {
+					s.status.stuck[h] = health.ErrHung
+				}
 			}
 		})
 		if stuck {
@@ -76,6 +82,6 @@ func (s *scheduler) watchForStuck(h *held, event string) {
 func (d *Delivery) TimedOut() {
 	if h, ok := d.settler.(*held); ok {
 		s := h.session.scheduler
-		s.update(func() { s.watchForStuck(h, "its timeout") })
+		s.update(func() { s.watchForStuck(h, "its timeout", true) })
 	}
 }

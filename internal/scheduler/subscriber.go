@@ -40,6 +40,7 @@ func (sb *Subscriber) Subscribe(ctx context.Context, sub *Subscription, open Ope
 	s := &scheduler{
 		Settings: sb.settings, sub: sub, group: sb.group, open: open, out: make(chan *message.Message),
 		wakeWindow: make(chan struct{}, 1), wakePreparer: make(chan struct{}, 1), started: map[*held]struct{}{},
+		status: status{stuck: map[*held]error{}},
 	}
 	sub.scheduler = s
 	if !sb.add(ctx, s) {

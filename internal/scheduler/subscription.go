@@ -31,10 +31,11 @@ type Subscription struct {
 	// Logger is slog.Default() if nil.
 	Logger *slog.Logger
 
-	scheduler *scheduler // nil unless its deliveries are held
-	names     atomic.Pointer[routerNames]
-	steps     atomic.Value // []*step, outermost first
-	outage    atomic.Pointer[outage]
+	scheduler   *scheduler // nil unless its deliveries are held
+	names       atomic.Pointer[routerNames]
+	steps       atomic.Value // []*step, outermost first
+	wholePolicy atomic.Pointer[message.HandlerMiddleware]
+	outage      atomic.Pointer[outage]
 	// acksAreFinal is set while no middleware of ours is known to follow an ack.
 	acksAreFinal atomic.Bool
 
@@ -106,18 +107,23 @@ func (s *Subscription) bind(st *step) {
 	}
 }
 
-// policyAround returns nil if the handler has no middleware of ours.
-func (s *Subscription) policyAround(handler message.HandlerFunc) message.HandlerFunc {
-	if steps := s.boundSteps(); len(steps) > 0 {
-		for _, st := range slices.Backward(steps) {
-			handler = st.around(handler)
+// SetPolicy names all the handler's middlewares at once, as a pond can.
+func (s *Subscription) SetPolicy(policy message.HandlerMiddleware) { s.wholePolicy.Store(&policy) }
+
+// policy returns nil if the handler has no middleware of ours.
+func (s *Subscription) policy() message.HandlerMiddleware {
+	switch whole, steps := s.wholePolicy.Load(), s.boundSteps(); {
+	case whole != nil:
+		return *whole
+	case len(steps) > 0:
+		return func(handler message.HandlerFunc) message.HandlerFunc {
+			for _, st := range slices.Backward(steps) {
+				handler = st.around(handler)
+			}
+			return handler
 		}
-		return handler
-	}
-	if s.PolicyOf != nil && s.Handler() != "" {
-		if policy := s.PolicyOf(s.Handler()); policy != nil {
-			return policy(handler)
-		}
+	case s.PolicyOf != nil && s.Handler() != "":
+		return s.PolicyOf(s.Handler())
 	}
 	return nil
 }

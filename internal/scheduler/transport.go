@@ -8,8 +8,14 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 )
 
-// ErrStandby means that another consumer has the queue to itself.
-var ErrStandby = errors.New("another instance has the queue to itself")
+var (
+	// ErrStandby means that another consumer has the queue to itself.
+	ErrStandby = errors.New("another instance has the queue to itself")
+	// ErrSilent means that the connection was given up for want of heartbeats.
+	ErrSilent = errors.New("the broker fell silent")
+	// ErrConsumerTimeout means that the broker has taken its deliveries back.
+	ErrConsumerTimeout = errors.New("a message outlasted the broker's consumer timeout")
+)
 
 // Open declares what a subscription needs, and returns a channel that is not consuming yet.
 // The channel passes its deliveries to session, and ends session if it is lost.
@@ -48,6 +54,9 @@ type Arrival struct {
 	HasID   bool
 	// Expired marks a copy that has just left a delay queue.
 	Expired bool
+	// MustNotReturn marks a message that is near its queue's delivery limit. One more return
+	// would cost it its place, since only a copy starts the count again.
+	MustNotReturn bool
 	// Divert, if set, decides the message's fate in place of the handler.
 	Divert func(*Delivery) error
 }

@@ -3,6 +3,7 @@ package scheduler
 import (
 	"context"
 	"math"
+	"slices"
 	"time"
 )
 
@@ -98,7 +99,8 @@ const (
 func (s *scheduler) nextChange(c *consumer, want int) windowChange {
 	waiting := len(s.fetched) + len(s.preparing) + len(s.ready)
 	switch {
-	case s.releases() && time.Since(s.flowSince) >= releaseAfter && s.busy+len(s.started) == 0:
+	case s.releases() && time.Since(s.flowSince) >= releaseAfter && s.busy+len(s.started) == 0 &&
+		!slices.ContainsFunc(s.waiting(), func(h *held) bool { return h.mustNotReturn }):
 		return releaseChannel
 	case c == nil && want > 0 && waiting == 0 && s.busy < s.Concurrency:
 		return startConsumer
@@ -151,9 +153,8 @@ func (s *scheduler) isClogged(c *consumer) bool {
 	return clogged && bytes < maxBytesAhead
 }
 
-// mayGiveBack allows it once for each message, which keeps it far from any delivery limit.
-// Where the window follows the work there are several slots, and so no order to keep.
-func (s *scheduler) mayGiveBack(h *held) bool { return s.Prefetch == 0 && !h.Redelivered }
+// mayGiveBack is for a window that follows the work, which has several slots and so no order to keep.
+func (s *scheduler) mayGiveBack(h *held) bool { return s.Prefetch == 0 && !h.mustNotReturn }
 
 func (s *scheduler) giveBack(h *held) {
 	h.fetched.GiveBack()

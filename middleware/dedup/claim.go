@@ -13,9 +13,12 @@ import (
 	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
-// aheadLease is the lease of a call that has yet to get a slot, so that a crash hardly delays
-// it. The first renewal makes it a whole one.
-const aheadLease = time.Second
+const (
+	// aheadLease is the lease of a call that has yet to get a slot, so that a crash hardly delays it.
+	aheadLease = time.Second
+	// Such calls are expected to be quick. One that has run this long gets a whole lease.
+	wholeLeaseAfter = 50 * time.Millisecond
+)
 
 // claim is one call's hold on a key.
 type claim struct {
@@ -117,7 +120,11 @@ func (c *claim) keepAlive() {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	c.started = time.Now()
-	c.timer = time.AfterFunc(min(c.lease/3-c.started.Sub(c.sent), c.MaxHold), c.renew)
+	wait := min(c.lease/3-c.started.Sub(c.sent), c.MaxHold)
+	if c.lease < c.Lease {
+		wait = min(wait, wholeLeaseAfter)
+	}
+	c.timer = time.AfterFunc(wait, c.renew)
 }
 
 // renew goes on trying after it has cancelled the handler, which may be slow to stop.

@@ -66,6 +66,7 @@ func (dd *deduplicator) handle(d *scheduler.Delivery, next message.HandlerFunc, 
 	case dd.Inbox != nil:
 		return dd.withInbox(d, key, next, msg)
 	case key == "":
+		d.Subscription.StoreUp() // the next message with a key finds out
 		return scheduler.Call(next, msg)
 	}
 

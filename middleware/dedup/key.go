@@ -22,6 +22,9 @@ type Key struct {
 	fn     func(*message.Message) string
 }
 
+// typeKey is the metadata key under which Watermill's cqrs names a message's type.
+const typeKey = "name"
+
 // The kinds go into the digest, so they are a stored format.
 const (
 	byIDAndContent  = "id-and-content"
@@ -67,7 +70,7 @@ func (k Key) of(d *scheduler.Delivery, msg *message.Message) (key string, err er
 	case byContent:
 		cause := msg.Metadata.Get(delivery.CauseKey)
 		if correlationID != "" {
-			return digest.Of(msg.Payload, queue, k.kind, correlationID, cause, msg.Metadata.Get(scheduler.TypeKey), p.Type, p.RoutingKey), nil
+			return digest.Of(msg.Payload, queue, k.kind, correlationID, cause, msg.Metadata.Get(typeKey), p.Type, p.RoutingKey), nil
 		}
 		if msg.UUID != "" {
 			return digest.Of(nil, queue, k.kind, msg.UUID, cause), nil

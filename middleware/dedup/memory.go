@@ -110,14 +110,6 @@ func (s *memoryStore) ClaimAll(ctx context.Context, keys []string, owner string,
 	return states, nil
 }
 
-func (s *memoryStore) RenewAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]bool, error) {
-	held := make([]bool, len(keys))
-	for i, key := range keys {
-		held[i], _ = s.Renew(ctx, key, owner, lease)
-	}
-	return held, nil
-}
-
 func (s *memoryStore) CommitAll(ctx context.Context, keys []string, window time.Duration) error {
 	for _, key := range keys {
 		_ = s.Commit(ctx, key, window)

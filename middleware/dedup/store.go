@@ -22,11 +22,11 @@ type Store interface {
 }
 
 // BatchStore is a Store that serves many keys in one round trip. The keys of a call are distinct.
-// An error means that any of them may or may not have been changed.
+// An error means that any of them may or may not have been changed. With one, the pond's
+// subscriber claims for the calls that are about to start, and commits for those that have ended.
 type BatchStore interface {
 	Store
 	ClaimAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]State, error)
-	RenewAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]bool, error)
 	CommitAll(ctx context.Context, keys []string, window time.Duration) error
 	ReleaseAll(ctx context.Context, keys []string, owner string) error
 }

@@ -59,10 +59,6 @@ func answersAreInOrder(s batchSubject) {
 	s.claimAll(byGroup[2], "bob")
 	require.NoError(s.t, s.batches.CommitAll(ctx, byGroup[3], long))
 
-	held, err := s.batches.RenewAll(ctx, keys, "ann", long)
-	require.NoError(s.t, err)
-	require.Equal(s.t, slices.Repeat([]bool{false, true, false, false}, maxBatch/groups), held)
-
 	want := slices.Repeat([]dedup.State{dedup.Claimed, dedup.Claimed, dedup.InFlight, dedup.Committed}, maxBatch/groups)
 	require.Equal(s.t, want, s.claimAll(keys, "ann"))
 	for i, key := range keys[:10*groups] {
@@ -78,11 +74,9 @@ func answersAreInOrder(s batchSubject) {
 
 func batchesExpire(s batchSubject) {
 	ctx, keys := s.t.Context(), s.keys(30)
-	claimed, renewed, committed := keys[:10], keys[10:20], keys[20:]
+	claimed, committed := keys[:15], keys[15:]
 	s.claimAll(keys, "ann")
 	_, err := s.batches.ClaimAll(ctx, claimed, "ann", short)
-	require.NoError(s.t, err)
-	_, err = s.batches.RenewAll(ctx, renewed, "ann", short)
 	require.NoError(s.t, err)
 	require.NoError(s.t, s.batches.CommitAll(ctx, committed, short))
 	s.outlastShort()

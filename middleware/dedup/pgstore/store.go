@@ -10,7 +10,6 @@ import (
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/millpond-go/millpond/middleware/dedup"
-	"github.com/millpond-go/millpond/middleware/dedup/internal/onekey"
 )
 
 var storeLayout = layout{
@@ -104,19 +103,6 @@ func (s *Store) ClaimAll(ctx context.Context, keys []string, owner string, lease
 	return states, nil
 }
 
-// RenewAll implements [dedup.BatchStore].
-func (s *Store) RenewAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]bool, error) {
-	renewed, err := s.run(ctx, s.extend, keys, lease.Microseconds(), owner)
-	if err != nil {
-		return nil, err
-	}
-	held := make([]bool, len(keys))
-	for i, key := range keys {
-		held[i] = renewed[key]
-	}
-	return held, nil
-}
-
 // CommitAll implements [dedup.BatchStore].
 func (s *Store) CommitAll(ctx context.Context, keys []string, window time.Duration) error {
 	_, err := s.run(ctx, s.commit, keys, window.Microseconds())
@@ -126,7 +112,7 @@ func (s *Store) CommitAll(ctx context.Context, keys []string, window time.Durati
 // ReleaseAll implements [dedup.BatchStore].
 func (s *Store) ReleaseAll(ctx context.Context, keys []string, owner string) error {
 	// Well in the past, so that it has expired even for a statement that began earlier.
-	_, err := s.RenewAll(ctx, keys, owner, -time.Hour)
+	_, err := s.run(ctx, s.extend, keys, -time.Hour.Microseconds(), owner)
 	return err
 }
 
@@ -151,12 +137,17 @@ func (s *Store) run(ctx context.Context, query string, keys []string, args ...an
 
 // Claim implements [dedup.Store].
 func (s *Store) Claim(ctx context.Context, key, owner string, lease time.Duration) (dedup.State, error) {
-	return onekey.Answer(s.ClaimAll(ctx, []string{key}, owner, lease))
+	states, err := s.ClaimAll(ctx, []string{key}, owner, lease)
+	if err != nil {
+		return "", err
+	}
+	return states[0], nil
 }
 
 // Renew implements [dedup.Store].
 func (s *Store) Renew(ctx context.Context, key, owner string, lease time.Duration) (bool, error) {
-	return onekey.Answer(s.RenewAll(ctx, []string{key}, owner, lease))
+	renewed, err := s.run(ctx, s.extend, []string{key}, lease.Microseconds(), owner)
+	return renewed[key], err
 }
 
 // Commit implements [dedup.Store].

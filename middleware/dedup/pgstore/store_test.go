@@ -93,7 +93,7 @@ func TestInstancesWithOverlappingBatchesNeitherDeadlockNorConflict(t *testing.T)
 							keys = append(keys, fmt.Sprint(n))
 						}
 						assert.NoError(t, errorOf(store.ClaimAll(t.Context(), keys, owner, time.Minute)))
-						assert.NoError(t, errorOf(store.RenewAll(t.Context(), keys, owner, time.Minute)))
+						assert.NoError(t, errorOf(store.Renew(t.Context(), keys[0], owner, time.Minute)))
 						assert.NoError(t, store.CommitAll(t.Context(), keys[:25], time.Millisecond))
 						assert.NoError(t, store.ReleaseAll(t.Context(), keys[25:], owner))
 					}
@@ -144,7 +144,7 @@ func TestEachCallIsOneRoundTrip(t *testing.T) {
 		require.Equal(t, 4, roundTrips(func() {
 			keys := []string{testenv.Name(t), "duplicate"}
 			require.NoError(t, errorOf(store.ClaimAll(t.Context(), keys, "ann", time.Minute)))
-			require.NoError(t, errorOf(store.RenewAll(t.Context(), keys, "ann", time.Minute)))
+			require.NoError(t, errorOf(store.Renew(t.Context(), keys[0], "ann", time.Minute)))
 			require.NoError(t, store.ReleaseAll(t.Context(), keys, "ann"))
 			require.NoError(t, store.CommitAll(t.Context(), keys, time.Minute))
 		}))

@@ -11,7 +11,6 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/millpond-go/millpond/middleware/dedup"
-	"github.com/millpond-go/millpond/middleware/dedup/internal/onekey"
 )
 
 // These are a stored format. A claimed key's value is its owner.
@@ -79,19 +78,6 @@ func (s *Store) ClaimAll(ctx context.Context, keys []string, owner string, lease
 	return states, nil
 }
 
-// RenewAll implements [dedup.BatchStore].
-func (s *Store) RenewAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]bool, error) {
-	answers, err := s.scripts.run(ctx, expireScript, s.prefix, keys, owner, lease)
-	if err != nil {
-		return nil, err
-	}
-	held := make([]bool, len(keys))
-	for i := range held {
-		held[i] = answers[i:i+1] == done
-	}
-	return held, nil
-}
-
 // CommitAll implements [dedup.BatchStore].
 func (s *Store) CommitAll(ctx context.Context, keys []string, window time.Duration) error {
 	_, err := s.scripts.run(ctx, setScript, s.prefix, keys, committed, window)
@@ -106,12 +92,17 @@ func (s *Store) ReleaseAll(ctx context.Context, keys []string, owner string) err
 
 // Claim implements [dedup.Store].
 func (s *Store) Claim(ctx context.Context, key, owner string, lease time.Duration) (dedup.State, error) {
-	return onekey.Answer(s.ClaimAll(ctx, []string{key}, owner, lease))
+	states, err := s.ClaimAll(ctx, []string{key}, owner, lease)
+	if err != nil {
+		return "", err
+	}
+	return states[0], nil
 }
 
 // Renew implements [dedup.Store].
 func (s *Store) Renew(ctx context.Context, key, owner string, lease time.Duration) (bool, error) {
-	return onekey.Answer(s.RenewAll(ctx, []string{key}, owner, lease))
+	answer, err := s.scripts.run(ctx, expireScript, s.prefix, []string{key}, owner, lease)
+	return answer == done, err
 }
 
 // Commit implements [dedup.Store].

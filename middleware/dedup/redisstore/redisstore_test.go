@@ -203,7 +203,7 @@ func TestEachCallIsOneRoundTripWhateverItsKeysHold(t *testing.T) {
 	states, err := store.ClaimAll(ctx, keys, "ann", time.Minute)
 	require.NoError(t, err)
 	require.Equal(t, []dedup.State{dedup.Claimed, dedup.Claimed, dedup.InFlight, dedup.Committed}, states)
-	_, err = store.RenewAll(ctx, keys, "ann", time.Minute)
+	_, err = store.Renew(ctx, keys[0], "ann", time.Minute)
 	require.NoError(t, err)
 	require.NoError(t, store.ReleaseAll(ctx, keys, "ann"))
 	require.NoError(t, store.CommitAll(ctx, keys, time.Minute))
