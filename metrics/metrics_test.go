@@ -125,6 +125,12 @@ func TestAHandlerIsPausedUntilItsStoreIsUpAndItsBrakeReleased(t *testing.T) {
 
 	proxy.Restore()
 	awaitSeries(t, outcomes, map[string]float64{"handler_paused handler": 0, "outcomes_total handler handled q": 1, "outcomes_total handler put_off q": 0})
+
+	proxy.Refuse()
+	r.Send("q", "good again")
+	awaitSeries(t, outcomes, map[string]float64{"handler_paused handler": 1})
+	require.NoError(t, r.Close())
+	assert.Subset(t, scrape(t, outcomes), map[string]float64{"handler_paused handler": 0}, "an outage ends with its subscription")
 }
 
 func TestLabelsStayBounded(t *testing.T) {

@@ -3,7 +3,6 @@ package rabbitmq
 import (
 	"context"
 	"errors"
-	"strconv"
 	"sync"
 	"time"
 
@@ -13,12 +12,8 @@ import (
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/span"
-	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/topology"
 )
-
-// AMQP cannot show a delivery limit that a policy sets, and few are lower than this.
-const returnsUnderAnUnknownLimit = 3
 
 // workQueue is a queue that a handler reads, and the queues that serve it.
 type workQueue struct {
@@ -38,19 +33,6 @@ func (c *Client) newWorkQueue(params amqp.BuildTopologyParams, config amqp.Confi
 		client: c, topic: params.Topic, name: params.QueueName, config: config.Queue, marshaler: lossless(config.Marshaler),
 		expiring: map[string]struct{}{},
 	}
-}
-
-// nearsDeliveryLimit reports that a message which has been returned so often needs a copy,
-// whose count starts again, before its quorum queue drops it.
-func (q *workQueue) nearsDeliveryLimit(returns int) bool {
-	limit, err := strconv.Atoi(wire.Text(q.config.Arguments["x-delivery-limit"]))
-	switch {
-	case err != nil:
-		return returns >= returnsUnderAnUnknownLimit
-	case limit < 0:
-		return false
-	}
-	return returns >= max(1, limit*3/4)
 }
 
 // ephemeral queues go with their consumer, so nothing is declared for them until it is needed.

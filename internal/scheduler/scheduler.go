@@ -30,7 +30,7 @@ type scheduler struct {
 	waitingBytes        int
 	awaitingAck         int
 	preparer            Preparer
-	flow                Flow
+	flow, brakeFlow     Flow
 	flowSince           time.Time
 	probe               *held           // the one call that may run while the flow is in doubt
 	backingOff          bool            // after a postponement
@@ -40,32 +40,6 @@ type scheduler struct {
 	justBeforeUntil     time.Time
 	pace                pace
 	status              status
-}
-
-// Flow is how much a subscription may start.
-type Flow int
-
-// A brake moves a subscription between these.
-const (
-	FlowFull Flow = iota
-	FlowOne       // one call at a time, as a probe
-	FlowWait      // nothing until the next probe
-	FlowNone      // nothing until further notice
-)
-
-// SetFlow reports false, and does nothing, if the subscription has ended or its subscriber is not ours.
-func (s *Subscription) SetFlow(flow Flow) bool {
-	sc := s.scheduler
-	if sc == nil || sc.stopping() {
-		return false
-	}
-	sc.update(func() {
-		if sc.flow != flow {
-			sc.flow, sc.flowSince = flow, time.Now()
-			wake(sc.wakeWindow)
-		}
-	})
-	return true
 }
 
 // update makes a change under the lock, and then starts whatever that allows.

@@ -43,6 +43,7 @@ func (sb *Subscriber) Subscribe(ctx context.Context, sub *Subscription, open Ope
 		status: status{stuck: map[*held]error{}},
 	}
 	sub.scheduler = s
+	s.applyFlow()
 	if !sb.add(ctx, s) {
 		ended()
 		return nil, ErrClosed
@@ -89,6 +90,7 @@ func (sb *Subscriber) finish(s *scheduler, ended func()) {
 			<-sibling.drained
 		}
 	}
+	s.sub.StoreUp() // an outage ends with its subscription
 	s.release()
 	ended()
 

@@ -36,6 +36,7 @@ type Subscription struct {
 	steps       atomic.Value // []*step, outermost first
 	wholePolicy atomic.Pointer[message.HandlerMiddleware]
 	outage      atomic.Pointer[outage]
+	paused      atomic.Bool
 	// acksAreFinal is set while no middleware of ours is known to follow an ack.
 	acksAreFinal atomic.Bool
 
