@@ -2,14 +2,12 @@ package main
 
 import (
 	"context"
-	"errors"
 	"fmt"
-	"time"
+	"strings"
 
 	"github.com/spf13/cobra"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/span"
 )
 
 func (a *app) dlqCommand() *cobra.Command {
@@ -74,44 +72,12 @@ func (a *app) onSource(cmd *cobra.Command, s *selection, run func(ctx context.Co
 // check refuses an empty argument, as from an unset shell variable, and a limit that would mean none.
 func (s *selection) check(cmd *cobra.Command, args []string) error {
 	for _, arg := range args {
-		if arg == "" {
+		if strings.TrimSpace(arg) == "" {
 			return usagef("an argument is empty")
 		}
 	}
 	if cmd.Flags().Changed("limit") && s.filter.Limit < 1 {
 		return usagef("--limit is %d; use 1 or more", s.filter.Limit)
 	}
-	return nil
-}
-
-func (s *selection) filterFlags(cmd *cobra.Command) {
-	flags := cmd.Flags()
-	flags.StringVar(&s.filter.Cause, "cause", "", "only the cause with this `KEY`, from summary")
-	flags.StringVar(&s.filter.Handler, "handler", "", "only what the handler with this `NAME` gave up")
-	flags.StringVar(&s.filter.Error, "error", "", "only reasons that contain this `TEXT`, in any case")
-	flags.StringVar(&s.filter.Queue, "work-queue", "", "only the work queue with this `NAME`, where several share QUEUE")
-	flags.Var((*moment)(&s.filter.Since), "since", "only what was parked since: 2h (ago), 2006-01-02, '2006-01-02 15:04' or RFC 3339")
-	flags.Var((*moment)(&s.filter.Until), "until", "only what was parked before; as --since")
-	flags.IntVar(&s.filter.Limit, "limit", 0, "stop after `N` messages")
-}
-
-// moment is a time as a flag. One with no zone is local, as in the tables.
-type moment time.Time
-
-func (m *moment) String() string { return "" }
-func (m *moment) Type() string   { return "TIME" }
-
-func (m *moment) Set(text string) error {
-	for _, layout := range []string{time.RFC3339, time.DateTime, time.DateOnly, "2006-01-02 15:04", "2006-01-02T15:04:05", "2006-01-02T15:04"} {
-		if t, err := time.ParseInLocation(layout, text, time.Local); err == nil && !t.IsZero() {
-			*m = moment(t)
-			return nil
-		}
-	}
-	ago, err := span.Parse(text)
-	if err != nil || ago < 0 {
-		return errors.New("write how long ago, such as 90m or 2d, or a time such as 2006-01-02 15:04")
-	}
-	*m = moment(time.Now().Add(-ago))
 	return nil
 }

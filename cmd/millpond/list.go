@@ -22,6 +22,7 @@ func (a *app) listCommand() *cobra.Command {
 		Short: "List parked messages, one a line",
 		Example: `  millpond dlq list orders --limit 20
   millpond dlq list orders --handler billing --since 2h
+  millpond dlq list orders --header tenant=acme --body-contains ORD-1042
   millpond dlq list orders --json | jq .body`,
 		Args: cobra.MinimumNArgs(1),
 	}
@@ -75,7 +76,7 @@ func (a *app) summaryCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "summary QUEUE",
 		Short: "Count parked messages by cause",
-		Long:  "Count parked messages by cause. Errors that differ only in IDs and numbers fall together.",
+		Long:  "Count parked messages by cause. Errors that differ only in IDs and numbers fall together,\nbut status codes, error codes and names such as s3 keep them apart.",
 		Example: `  millpond dlq summary orders
   millpond dlq replay orders --cause 3f9a1c0e77b2   # a KEY from the summary`,
 		Args: cobra.ExactArgs(1),

@@ -1,7 +1,8 @@
-// Package span writes and reads the delays that appear in queue names and policies.
+// Package span writes and reads the delays that appear in queue names and policies, and the times in filters.
 package span
 
 import (
+	"cmp"
 	"fmt"
 	"regexp"
 	"strconv"
@@ -39,21 +40,38 @@ func Format(d time.Duration) string {
 	return string(text)
 }
 
-var leadingDays = regexp.MustCompile(`^([0-9.]{1,8})d(.*)$`)
-
-// Parse reads a Go duration, which may start with days. Spaces and letter case don't matter.
-func Parse(text string) (time.Duration, error) {
-	rest := strings.ToLower(strings.Join(strings.Fields(text), ""))
-	if parts := leadingDays.FindStringSubmatch(rest); parts != nil {
-		if days, err := strconv.ParseFloat(parts[1], 64); err == nil {
-			rest = strconv.FormatFloat(days*24, 'f', 9, 64) + "h" + parts[2]
-		}
+var (
+	// term is a number, its unit, and what joins it to the next.
+	term  = regexp.MustCompile(`([0-9.]+) ?([a-z]+)(?:,? and |, )?`)
+	units = map[string]string{
+		"millisecond": "ms", "msec": "ms", "second": "s", "sec": "s", "minute": "m", "min": "m", "hour": "h", "hr": "h",
 	}
-	d, err := time.ParseDuration(rest)
+	hoursIn = map[string]float64{"d": 24, "day": 24, "w": 7 * 24, "week": 7 * 24}
+)
+
+// Parse reads a Go duration, which may also have days and weeks, and units in words, as in
+// "1 hour 30 minutes". Spaces and letter case don't matter.
+func Parse(text string) (time.Duration, error) {
+	plain := term.ReplaceAllStringFunc(strings.ToLower(strings.Join(strings.Fields(text), " ")), goTerm)
+	d, err := time.ParseDuration(strings.ReplaceAll(plain, " ", ""))
 	if err != nil {
 		return 0, fmt.Errorf("%.40q is not a delay; write a number and a unit, such as 500ms, 30s, 5m, 1h or 2d", text)
 	}
 	return d, nil
+}
+
+// goTerm rewrites a [term] in a unit that Go knows.
+func goTerm(text string) string {
+	parts := term.FindStringSubmatch(text)
+	number, unit := parts[1], parts[2]
+	singular := unit
+	if len(unit) > 2 {
+		singular = strings.TrimSuffix(unit, "s")
+	}
+	if n, err := strconv.ParseFloat(number, 64); err == nil && hoursIn[singular] > 0 {
+		return strconv.FormatFloat(n*hoursIn[singular], 'f', 9, 64) + "h"
+	}
+	return number + cmp.Or(units[singular], unit)
 }
 
 // Check says why d cannot be the TTL of a delay queue, in words that follow "… is ".

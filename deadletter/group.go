@@ -13,11 +13,11 @@ import (
 const maxGroups = 10_000
 
 // Cause is the first line of the reason with each ID and number replaced by "#", so that
-// failures of one kind read alike.
+// failures of one kind read alike. Status codes, error codes and names such as s3 are kept.
 func (m Message) Cause() string { return letter.Cause(m.Reason) }
 
-// CauseKey names the message's handler and [Message.Cause] for [Filter.Cause]. It is the same in every run.
-func (m Message) CauseKey() string { return letter.CauseKey(m.Handler, m.Reason) }
+// CauseKey is the [Group.Key] of the message's group. It is the same in every run.
+func (m Message) CauseKey() string { return letter.GroupKey(m.Handler, m.Reason) }
 
 // Group is the messages that one handler gave up for one cause.
 type Group struct {
@@ -40,11 +40,12 @@ func (s *Source) Groups(ctx context.Context, filter Filter) ([]Group, error) {
 		if failure = err; err != nil {
 			break
 		}
-		g, known := groups[m.CauseKey()]
+		key := m.CauseKey()
+		g, known := groups[key]
 		switch {
 		case known:
 		case len(groups) < maxGroups:
-			g = Group{Key: m.CauseKey(), Cause: m.Cause(), Handler: m.Handler, SampleID: m.ID}
+			g = Group{Key: key, Cause: m.Cause(), Handler: m.Handler, SampleID: m.ID}
 		default:
 			g = groups[""]
 			g.Cause, g.SampleID = "other causes", m.ID
