@@ -3,13 +3,14 @@
 //
 // A [Pond] holds the connections and the policies. Its middleware nests, from the outside in,
 //
-//	poison(retry(brake(dedup(handler))))
+//	poison(retry(brake(dedup(timeout(handler)))))
 //
-// so dedup releases a failed message's key, the brake spares its retries during an outage,
-// retry sends it to wait in the broker, and poison parks what retry gives up on. Each is a
-// package under middleware/ that also works alone.
+// so the timeout covers one call of the handler, dedup releases a failed message's key, the
+// brake spares its retries during an outage, retry sends it to wait in the broker, and poison
+// parks what retry gives up on. Each but the timeout is a package under middleware/ that also
+// works alone.
 //
-// A delivery is acked only once it was handled and its outputs published, is a duplicate of
-// a handled one, has a copy that the broker confirmed and routed, or was given up by a
-// policy that says so.
+// A delivery is acked only once it was handled and its outputs published or parked, is a
+// duplicate of a handled one, has a copy that the broker confirmed and routed, or was given
+// up by a policy that says so.
 package millpond

@@ -16,10 +16,20 @@ var (
 	goBlock   = regexp.MustCompile("(?s)```go\n(.*?)```")
 	diffLine  = regexp.MustCompile(`(?m)^[-+ ]\t?(\S.*)$`)
 	diffBlock = regexp.MustCompile("(?s)```diff\n(.*?)```")
-	localLink = regexp.MustCompile(`\]\(([^):#]+)(#[^)]*)?\)`)
+	localLink = regexp.MustCompile(`\]\(([^):#]*)(?:#([^)]*))?\)`)
+	heading   = regexp.MustCompile(`(?m)^#+ (.*)$`)
+	notInName = regexp.MustCompile(`[^\w -]`)
 )
 
 func squeeze(text string) string { return strings.Join(strings.Fields(text), " ") }
+
+// anchors returns the names that GitHub gives a page's headings.
+func anchors(page string) (names []string) {
+	for _, match := range heading.FindAllStringSubmatch(page, -1) {
+		names = append(names, strings.ReplaceAll(notInName.ReplaceAllString(strings.ToLower(match[1]), ""), " ", "-"))
+	}
+	return names
+}
 
 // Each snippet is an excerpt of a file that is compiled, so none can go stale.
 func TestTheManualsSnippetsAreCompiledAndItsLinksLead(t *testing.T) {
@@ -47,8 +57,15 @@ func TestTheManualsSnippetsAreCompiledAndItsLinksLead(t *testing.T) {
 			assert.True(t, strings.Contains(code.String(), squeeze(snippet[1])), "%s has code that no Go file has:\n%s", path, snippet[1])
 		}
 		for _, link := range localLink.FindAllStringSubmatch(goBlock.ReplaceAllString(page, ""), -1) {
-			_, err := os.Stat(filepath.Join(filepath.Dir(path), link[1]))
+			target := path
+			if link[1] != "" {
+				target = filepath.Join(filepath.Dir(path), link[1])
+			}
+			_, err := os.Stat(target)
 			assert.NoError(t, err, path)
+			if link[2] != "" {
+				assert.Contains(t, anchors(pages[target]), link[2], "%s links to a heading that %s lacks", path, target)
+			}
 		}
 	}
 }

@@ -85,6 +85,23 @@ func ExamplePolicy() {
 	defer pond.Close()
 }
 
+func ExamplePolicy_payments() {
+	rdb := redis.NewClient(&redis.Options{})
+
+	pond, err := millpond.New(millpond.Config{
+		AMQP: amqp.NewDurableQueueConfig(os.Getenv("AMQP_URL")),
+		Default: millpond.Policy{
+			// The queue gets one charge for each order, and the order's number is its correlation ID.
+			Dedup: dedup.Config{Store: redisstore.New(rdb), Key: dedup.ByCorrelationID},
+		},
+		Handlers: map[string]millpond.Policy{
+			"billing": {Timeout: 30 * time.Second},
+		},
+	})
+	check(err)
+	defer pond.Close()
+}
+
 func ExamplePond_Publisher() {
 	pond, err := millpond.New(millpond.Config{AMQP: amqp.NewDurableQueueConfig(os.Getenv("AMQP_URL"))})
 	check(err)

@@ -60,8 +60,8 @@ groups:
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "A call of the handler of {{ $labels.queue }} on {{ $labels.instance }} does not return"
-          description: "The log names the handler and the message. A restart frees its slot."
+          summary: "A call of the handler of {{ $labels.queue }} on {{ $labels.instance }} has long outlived its timeout or its channel"
+          description: "The log names the message and the reason. Past a timeout, the liveness probe fails too, and a restart frees the slot. A call that only lost its connection may be a healthy long job."
 
       - alert: MillpondReconnecting
         expr: millpond_subscriptions{state="reconnecting"} > 0

@@ -86,7 +86,9 @@ func run() (err error) {
 	}
 
 	fmt.Printf("One handler reads queue %s, and retries after %s and %s.\n\n", queue, delays[0], delays[1])
-	fmt.Printf("  %s fails twice, then works\n  %s is sent twice, under one correlation ID\n  %s always fails\n\n", flaky, doubled, broken)
+	fmt.Printf("  %s fails twice, then works\n  %s is sent twice, with two message IDs and one correlation ID\n  %s always fails\n\n", flaky, doubled, broken)
+	fmt.Print("The dedup key is ByCorrelationID, since this queue gets one message for each order.\n",
+		"Where a queue gets several with one correlation ID, keep the default key.\n\n")
 	for _, order := range []string{flaky, doubled, doubled, broken} {
 		msg := message.NewMessage(watermill.NewUUID(), []byte(order))
 		middleware.SetCorrelationID(order, msg)
