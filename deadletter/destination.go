@@ -8,6 +8,7 @@ import (
 	"maps"
 	"slices"
 
+	"github.com/millpond-go/millpond/internal/management"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -39,6 +40,40 @@ func (o ReplayOptions) destination(m *Message) (topology.Destination, error) {
 	return to, nil
 }
 
+// queueFinder names the queue of a message that records only its route, as Spring's do. To
+// publish on that route would repeat the message in every other queue that is bound there.
+type queueFinder struct {
+	api    *managementAPI
+	routes map[string]management.Routes
+}
+
+func (s *Source) newQueueFinder(options ReplayOptions) queueFinder {
+	if options.To != "" {
+		return queueFinder{}
+	}
+	return queueFinder{s.client.management, map[string]management.Routes{}}
+}
+
+// fill sets the Queue of each message whose route leads to just one.
+func (f queueFinder) fill(ctx context.Context, messages []Message) error {
+	for i := range messages {
+		m := &messages[i]
+		if f.api == nil || !m.routeOnly || m.Queue != "" {
+			continue
+		}
+		routes, known := f.routes[m.Exchange]
+		if !known {
+			var err error
+			if routes, err = f.api.Routes(ctx, m.Exchange); err != nil && !errors.Is(err, management.ErrNotFound) {
+				return err
+			}
+			f.routes[m.Exchange] = routes
+		}
+		m.Queue = routes.OnlyQueue(m.RoutingKey)
+	}
+	return nil
+}
+
 // DestinationCount is how many messages a replay would send to one place.
 type DestinationCount struct {
 	// Destination is zero for the messages that have none; see [ErrNoDestination].
@@ -49,8 +84,11 @@ type DestinationCount struct {
 // Destinations counts the matching messages by where [Source.Replay] would send them, the
 // largest count first. It sends nothing. What was read is returned even with an error.
 func (s *Source) Destinations(ctx context.Context, filter Filter, options ReplayOptions) ([]DestinationCount, error) {
-	counts := map[topology.Destination]DestinationCount{}
+	counts, finder := map[topology.Destination]DestinationCount{}, s.newQueueFinder(options)
 	_, err := s.run(ctx, job{filter: filter, onProgress: options.OnProgress, act: func(matches []Message) ([]int, error) {
+		if err := finder.fill(ctx, matches); err != nil {
+			return nil, err
+		}
 		for i := range matches {
 			to, _ := options.destination(&matches[i])
 			counts[to] = DestinationCount{to, counts[to].Count + 1}

@@ -18,7 +18,7 @@ type Message struct {
 	// UUID is Watermill's ID of the message, or else its AMQP message ID. It may be empty.
 	UUID string
 	// Queue is the work queue that failed it, or whose handler returned it. It is empty for a
-	// delayed publish, for a stray, and where the broker's headers leave it in doubt.
+	// delayed publish, for a stray, and where the headers leave it in doubt.
 	Queue string
 	// Output marks a message that a handler returned and no queue took. The handler succeeded.
 	// Topic, Exchange and RoutingKey are where it was going.
@@ -36,8 +36,9 @@ type Message struct {
 	// Publishing is its body, properties and typed headers, without those that parking added.
 	amqp091.Publishing
 
-	stored  amqp091.Delivery
-	delayed bool // a delayed publish that lost its way
+	stored    amqp091.Delivery
+	delayed   bool // a delayed publish that lost its way
+	routeOnly bool // only its route says which queue failed it
 }
 
 func decode(d amqp091.Delivery) Message {
@@ -46,7 +47,7 @@ func decode(d amqp091.Delivery) Message {
 	return Message{
 		ID: p.ID, UUID: p.UUID, Queue: p.Queue, Output: p.Output, Reason: p.Reason, Handler: p.Handler, Topic: p.Topic,
 		Retries: p.Retries, History: p.History, FirstFailed: p.FirstFailed, LastFailed: p.LastFailed, Parked: p.Parked,
-		Exchange: p.Exchange, RoutingKey: p.RoutingKey, Publishing: p.Publishing, stored: d, delayed: p.Delayed,
+		Exchange: p.Exchange, RoutingKey: p.RoutingKey, Publishing: p.Publishing, stored: d, delayed: p.Delayed, routeOnly: p.RouteOnly,
 	}
 }
 

@@ -10,6 +10,7 @@ import (
 	"sync"
 	"time"
 
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"golang.org/x/time/rate"
 
 	"github.com/millpond-go/millpond/internal/confirm"
@@ -37,6 +38,8 @@ type ReplayOptions struct {
 	DryRun bool
 	// OnProgress, if set, is called after each page.
 	OnProgress func(Progress)
+
+	corrected *amqp091.Publishing // sent in place of the one message that is selected
 }
 
 // Replay sends each matching message back to the one queue that failed it, with a fresh
@@ -58,7 +61,7 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 	if err != nil {
 		return Progress{}, err
 	}
-	r := replay{broker: b, options: options, limiter: rate.NewLimiter(rate.Inf, maxPage), accepted: map[publishRoute]bool{}}
+	r := replay{broker: b, options: options, finder: s.newQueueFinder(options), limiter: rate.NewLimiter(rate.Inf, maxPage), accepted: map[publishRoute]bool{}}
 	r.checkQueue = func() error { return nil }
 	if options.To != "" {
 		if err := s.client.exists(ctx, options.To); err != nil {
@@ -83,6 +86,7 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 type replay struct {
 	*broker
 	options ReplayOptions
+	finder  queueFinder
 	limiter *rate.Limiter
 	// checkQueue fails if the source's work queue is missing. Outputs have no need of it.
 	checkQueue func() error
@@ -103,10 +107,16 @@ func routeOf(m confirm.Message) publishRoute {
 }
 
 func (r *replay) page(ctx context.Context, matches []Message) (done []int, err error) {
+	if err := r.finder.fill(ctx, matches); err != nil {
+		return nil, err
+	}
 	var copies []confirm.Message
 	var places []int
 	for i := range matches {
 		m := &matches[i]
+		if r.options.corrected != nil {
+			m.Publishing = *r.options.corrected
+		}
 		if !m.Output {
 			if err := r.checkQueue(); err != nil {
 				return nil, fmt.Errorf("cannot replay: %w", err)

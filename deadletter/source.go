@@ -29,7 +29,8 @@ func (c *Client) Source(queue string) *Source {
 }
 
 // Foreign returns the messages in any queue, such as the target of your own dead-letter
-// exchange or of Watermill's PoisonQueue. Each is replayed to the queue that its headers say failed it.
+// exchange or of Watermill's PoisonQueue, or an error queue of MassTransit, NServiceBus or Spring.
+// Each is replayed to the queue that its headers say failed it.
 func (c *Client) Foreign(name string) *Source {
 	return &Source{client: c, dlq: topology.Queue{Name: name}}
 }

@@ -36,10 +36,14 @@ func (a *app) replayCommand() *cobra.Command {
 		Short: "Send parked messages back to the queue that failed them",
 		Long: `Send parked messages back to the queue that failed them, with a fresh budget of retries.
 A handler's output goes to where it was going. Each is removed only once the broker has
-confirmed its copy.`,
+confirmed its copy.
+
+With --body, --set-header or --remove-header, it sends a corrected message in place of the one
+that ID names, and marks it as edited. The original is first saved in a file that import reads.`,
 		Example: `  millpond dlq replay orders 5d1f0c9b3a7e4c21
   millpond dlq replay orders --error timeout --since 2h --dry-run
   millpond dlq replay orders --all --rate 100 --yes
+  millpond dlq replay orders 5d1f0c9b3a7e4c21 --body fixed.json --set-header tenant=acme
   millpond dlq replay poison_queue --foreign --handler billing --to orders_billing`,
 		PreRunE: func(cmd *cobra.Command, _ []string) error {
 			if cmd.Flags().Changed("rate") && (options.Rate <= 0 || math.IsNaN(options.Rate)) {
@@ -58,7 +62,15 @@ confirmed its copy.`,
 		options.OnProgress = onProgress
 		return c.Replay(ctx, c.filter, options)
 	}
-	return a.onChange(cmd, &c)
+	var edit editFlags
+	edit.addTo(cmd)
+	c.changeFlags(cmd)
+	return a.onSource(cmd, &c.selection, func(ctx context.Context, ids []string) error {
+		if edit.given() {
+			return a.replayEdited(ctx, &c, ids, edit, options)
+		}
+		return a.runChange(ctx, &c, ids)
+	})
 }
 
 // previewReplay also shows where the messages would go.
@@ -86,6 +98,9 @@ func (a *app) previewReplay(ctx context.Context, s *selection, options deadlette
 	}
 	if left > 0 {
 		advice := fmt.Sprintf("%s cannot be replayed without --to: the headers do not say for sure which queue failed them", messages(left))
+		if s.foreign && a.config.ManagementURL == "" {
+			advice += "; for Spring's, --management-url may find the queue by its binding"
+		}
 		if left == matched {
 			return 0, 0, errors.New(advice)
 		}
@@ -121,38 +136,45 @@ func (a *app) purgeCommand() *cobra.Command {
 }
 
 func (a *app) onChange(cmd *cobra.Command, c *change) *cobra.Command {
+	c.changeFlags(cmd)
+	return a.onSource(cmd, &c.selection, func(ctx context.Context, ids []string) error { return a.runChange(ctx, c, ids) })
+}
+
+func (c *change) changeFlags(cmd *cobra.Command) {
 	cmd.Args = cobra.MinimumNArgs(1)
 	c.filterFlags(cmd)
 	cmd.Flags().BoolVar(&c.all, "all", false, "select every parked message")
 	cmd.Flags().BoolVarP(&c.yes, "yes", "y", false, "do not ask")
 	cmd.Flags().BoolVar(&c.dryRun, "dry-run", false, "only count")
-	return a.onSource(cmd, &c.selection, func(ctx context.Context, ids []string) error {
-		if c.filter.IDs = ids; !c.all && c.filter.SelectsAll() && c.filter.Limit == 0 {
-			return usagef("say which messages: give IDs, a filter such as --cause, or --all")
-		}
-		if c.yes && !c.dryRun {
-			return a.carryOut(ctx, c)
-		}
-		asOf := time.Now()
-		n, left, err := c.preview(ctx)
-		if err != nil && !errors.Is(err, deadletter.ErrNotFound) {
-			return err
-		}
-		missing := err // the IDs that were found are dealt with first
-		switch {
-		case c.dryRun:
-			_, err = fmt.Fprintf(a.stdout, "%s would be %s.\n", messages(n-left), c.did)
-			return cmp.Or(err, missing)
-		case n == 0:
-			a.sayNone(&c.selection)
-			return missing
-		}
-		if err := a.confirm(ctx, fmt.Sprintf(c.question, messages(n-left), "the dead letters of "+safe(c.queue))); err != nil {
-			return err
-		}
-		c.filter = c.filter.Confirmed(n, asOf)
-		return cmp.Or(a.carryOut(ctx, c), missing)
-	})
+}
+
+// runChange counts, asks, and then carries out no more than it counted.
+func (a *app) runChange(ctx context.Context, c *change, ids []string) error {
+	if c.filter.IDs = ids; !c.all && c.filter.SelectsAll() && c.filter.Limit == 0 {
+		return usagef("say which messages: give IDs, a filter such as --cause, or --all")
+	}
+	if c.yes && !c.dryRun {
+		return a.carryOut(ctx, c)
+	}
+	asOf := time.Now()
+	n, left, err := c.preview(ctx)
+	if err != nil && !errors.Is(err, deadletter.ErrNotFound) {
+		return err
+	}
+	missing := err // the IDs that were found are dealt with first
+	switch {
+	case c.dryRun:
+		_, err = fmt.Fprintf(a.stdout, "%s would be %s.\n", messages(n-left), c.did)
+		return cmp.Or(err, missing)
+	case n == 0:
+		a.sayNone(&c.selection)
+		return missing
+	}
+	if err := a.confirm(ctx, fmt.Sprintf(c.question, messages(n-left), "the dead letters of "+safe(c.queue))); err != nil {
+		return err
+	}
+	c.filter = c.filter.Confirmed(n, asOf)
+	return cmp.Or(a.carryOut(ctx, c), missing)
 }
 
 func (a *app) carryOut(ctx context.Context, c *change) error {

@@ -36,7 +36,7 @@ type selection struct {
 
 // onSource completes a command whose first argument is QUEUE.
 func (a *app) onSource(cmd *cobra.Command, s *selection, run func(ctx context.Context, args []string) error) *cobra.Command {
-	cmd.Flags().BoolVar(&s.foreign, "foreign", false, "QUEUE holds the dead letters itself, from your own dead-letter exchange or Watermill's PoisonQueue")
+	cmd.Flags().BoolVar(&s.foreign, "foreign", false, "QUEUE holds the dead letters itself, from a dead-letter exchange, Watermill's PoisonQueue, MassTransit, NServiceBus or Spring")
 	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
 		if len(args) > 0 {
 			return nil, cobra.ShellCompDirectiveDefault

@@ -59,6 +59,9 @@ func listedReason(m deadletter.Message) string {
 	if m.Output {
 		return "output to " + safe(display.DestinationOf(m)) + ": " + m.Reason
 	}
+	if m.EditOf() != "" {
+		return "edited: " + m.Reason
+	}
 	return m.Reason
 }
 

@@ -33,7 +33,7 @@ func (a *app) showCommand() *cobra.Command {
 		case asJSON:
 			err = json.NewEncoder(safeJSON{a.stdout}).Encode(m)
 		case bodyOnly && isTerminal(a.stdout):
-			_, err = fmt.Fprintln(a.stdout, readable(m.Body))
+			_, err = fmt.Fprintln(a.stdout, readableBody(display.BodyOf(m)))
 		case bodyOnly:
 			_, err = a.stdout.Write(m.Body)
 		default:
@@ -48,7 +48,7 @@ func (a *app) printMessage(m deadletter.Message) error {
 	for _, field := range display.Properties(m, when) {
 		fmt.Fprintf(table, "%s\t%s\n", field.Name, safe(field.Value))
 	}
-	fmt.Fprintf(table, "Retries\t%d\nFirst failed\t%s\nParked\t%s\nCause key\t%s\n", m.Retries, when(m.FirstFailed), when(m.Parked), m.CauseKey())
+	fmt.Fprintf(table, "Retries\t%d\nFirst failed\t%s\nParked\t%s\nGroup key\t%s\n", m.Retries, when(m.FirstFailed), when(m.Parked), m.CauseKey())
 	if len(m.History) > 0 {
 		fmt.Fprintln(table, "\nHistory")
 	}
@@ -64,14 +64,19 @@ func (a *app) printMessage(m deadletter.Message) error {
 	if err := table.Flush(); err != nil {
 		return err
 	}
-	_, err := fmt.Fprintf(a.stdout, "\nReason\n%s\n\nBody (%d bytes)\n%s\n", indent(safeLines(m.Reason)), len(m.Body), indent(readable(m.Body)))
+	body, size := display.BodyOf(m), fmt.Sprintf("%d bytes", len(m.Body))
+	if body.Compression != "" {
+		size += " of " + body.Compression + ", shown expanded"
+	}
+	_, err := fmt.Fprintf(a.stdout, "\nReason\n%s\n\nBody (%s)\n%s\n", indent(safeLines(m.Reason)), size, indent(readableBody(body)))
 	return err
 }
 
 func indent(text string) string { return "  " + strings.ReplaceAll(text, "\n", "\n  ") }
 
-func readable(payload []byte) string {
-	body := display.FormatBody(payload)
+func readable(payload []byte) string { return readableBody(display.FormatBody(payload)) }
+
+func readableBody(body display.Body) string {
 	text := safeLines(strings.TrimSuffix(body.Text, "\n"))
 	if body.Cut {
 		text += "\n… for all of it, redirect --body to a file or a pipe"

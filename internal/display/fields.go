@@ -31,7 +31,7 @@ func Properties(m deadletter.Message, stamp func(time.Time) string) (fields []Fi
 		timestamp = stamp(m.Timestamp)
 	}
 	for _, p := range [][2]string{
-		{"ID", m.ID}, {"UUID", m.UUID}, {"Output", output}, {"Queue", m.Queue}, {"Handler", m.Handler}, {"Topic", m.Topic},
+		{"ID", m.ID}, {"UUID", m.UUID}, {"Output", output}, {"Edit of", m.EditOf()}, {"Queue", m.Queue}, {"Handler", m.Handler}, {"Topic", m.Topic},
 		{"Exchange", cmp.Or(m.Exchange, "(default)")}, {"Routing key", m.RoutingKey},
 		{"Content type", m.ContentType}, {"Content encoding", m.ContentEncoding}, {"Type", m.Type},
 		{"Message ID", m.MessageId}, {"Correlation ID", m.CorrelationId}, {"Reply to", m.ReplyTo},

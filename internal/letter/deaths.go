@@ -25,7 +25,7 @@ func failure(headers amqp091.Table) amqp091.Table {
 	var failures []amqp091.Table
 	for i, entry := range deaths {
 		death, _ := entry.(amqp091.Table)
-		if reason := wire.Text(death["reason"]); reason != "rejected" && reason != "delivery_limit" {
+		if !isFailure(death) {
 			continue
 		}
 		if i == 0 {
@@ -40,4 +40,9 @@ func failure(headers amqp091.Table) amqp091.Table {
 		return nil
 	}
 	return failures[0]
+}
+
+func isFailure(death amqp091.Table) bool {
+	reason := wire.Text(death["reason"])
+	return reason == "rejected" || reason == "delivery_limit"
 }

@@ -1,4 +1,4 @@
-// Package letter reads a message as Millpond, the broker or Watermill's PoisonQueue parked it.
+// Package letter reads a message as Millpond, the broker, Watermill's PoisonQueue or another framework parked it.
 package letter
 
 import (
@@ -18,6 +18,8 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
+const noReason = "no reason was recorded"
+
 // Message is what a parked message says of itself. deadletter.Message describes the fields.
 type Message struct {
 	ID, UUID string
@@ -27,6 +29,8 @@ type Message struct {
 	// Delayed marks a delayed publish that lost its way.
 	Delayed bool
 	Output  bool
+	// RouteOnly says that Exchange and RoutingKey led to the queue that failed it, whose name is unknown.
+	RouteOnly bool
 }
 
 // Read never fails: what a message does not say is left unset.
@@ -42,7 +46,7 @@ func Read(d amqp091.Delivery) Message {
 	if record.Parked.IsZero() {
 		failed = m.readForeign(d.Headers)
 	}
-	m.Reason = cmp.Or(m.Reason, "no reason was recorded")
+	m.Reason = cmp.Or(m.Reason, noReason)
 	fields := []string{m.Reason, m.Handler, m.Parked.UTC().Format(time.RFC3339Nano)}
 	if m.Output = header(wire.HeaderOutput) == "true"; m.Output {
 		// Never the route by which it reached the DLQ.
@@ -50,8 +54,12 @@ func Read(d amqp091.Delivery) Message {
 		fields = append(fields, m.Exchange, m.RoutingKey)
 	}
 	m.ID = shortKey(archive.Fingerprint(m.Publishing, fields...))
-	if failed != nil { // only now: tables hold IDs that were made of the latest entry's reason
+	// Tables hold IDs that were made of the fields above, so what follows must not come earlier.
+	if failed != nil {
 		m.Reason = deathReason(failed)
+	}
+	if _, stock := d.Headers[middleware.ReasonForPoisonedKey]; record.Parked.IsZero() && !stock && !m.Delayed {
+		m.readFault(d)
 	}
 	return m
 }
