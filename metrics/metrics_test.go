@@ -127,6 +127,7 @@ func TestAHandlerIsPausedUntilItsStoreIsUpAndItsBrakeReleased(t *testing.T) {
 	awaitSeries(t, outcomes, map[string]float64{"handler_paused handler": 0, "outcomes_total handler handled q": 1, "outcomes_total handler put_off q": 0})
 
 	proxy.Refuse()
+	proxy.Cut()
 	r.Send("q", "good again")
 	awaitSeries(t, outcomes, map[string]float64{"handler_paused handler": 1})
 	require.NoError(t, r.Close())
