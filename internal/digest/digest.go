@@ -20,3 +20,9 @@ func Of(body []byte, fields ...string) string {
 	hash.Write(body)
 	return base64.RawURLEncoding.EncodeToString(hash.Sum(head[:0])[:24])
 }
+
+// IsValid reports whether text has the form of a digest.
+func IsValid(text string) bool {
+	sum, err := base64.RawURLEncoding.DecodeString(text)
+	return err == nil && len(sum) == 24
+}

@@ -17,6 +17,7 @@ const (
 	GivenUp     = "millpond-given-up"
 	Parked      = "millpond-parked"
 	Replayed    = "millpond-replayed"
+	Schedule    = "millpond-schedule"
 )
 
 // Cause starts the names of the cause stamp's headers.

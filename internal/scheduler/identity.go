@@ -11,6 +11,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 	"github.com/google/uuid"
 
+	"github.com/millpond-go/millpond/internal/cancellation"
 	"github.com/millpond-go/millpond/internal/digest"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -37,6 +38,9 @@ func (d *Delivery) Identity(msg *message.Message) string {
 	}
 	fields := append(make([]string, 0, 32), d.Subscription.Scope(), "id-and-content",
 		id, messageID, stamp, correlationID, timestamp, p.Type, p.Exchange, p.RoutingKey, p.ReplyTo)
+	if follows := cancellation.Parse(d.Record.Schedule).Follows; follows != 0 { // rescheduled, so no resend of the first
+		fields = append(fields, strconv.FormatInt(follows, 10))
+	}
 	return digest.Of(msg.Payload, appendContent(fields, msg, p.Headers)...)
 }
 

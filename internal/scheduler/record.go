@@ -6,6 +6,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/cancellation"
 	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -15,12 +16,14 @@ const bounceWindow = 2 * time.Second
 // Resume returns the record that a delivery from queue goes on with. A message from
 // another queue, or one that was parked and moved back, starts afresh.
 func Resume(queue string, lookup func(name string) string) Source {
-	if lookup(header.Queue) != queue {
+	if owner := lookup(header.Queue); owner == "" {
+		return Source{Record: delivery.Record{Queue: queue, Schedule: cancellation.Parse(lookup(header.Schedule)).String()}}
+	} else if owner != queue {
 		return Source{Record: delivery.Record{Queue: queue}}
 	}
 	r := delivery.ReadRecord(lookup)
 	if !r.Parked.IsZero() {
-		return Source{Record: delivery.Record{Queue: queue}, Bounced: time.Since(r.Parked).Abs() < bounceWindow}
+		return Source{Record: delivery.Record{Queue: queue, Schedule: r.Schedule}, Bounced: time.Since(r.Parked).Abs() < bounceWindow}
 	}
 	return Source{Record: r}
 }

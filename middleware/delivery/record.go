@@ -41,6 +41,8 @@ type Record struct {
 	Handler, Topic, Subscriber string
 	// Replayed is when this copy was sent back from the dead letters.
 	Replayed time.Time
+	// Schedule is set on a message that was published with a delay, so that it can be cancelled.
+	Schedule string
 }
 
 // Failure is one failed call of a handler.
@@ -69,6 +71,9 @@ func (r Record) Headers() message.Metadata {
 	setTime(header.Due, r.Due)
 	setTime(header.Parked, r.Parked)
 	setTime(header.Replayed, r.Replayed)
+	if r.Schedule != "" {
+		headers[header.Schedule] = r.Schedule
+	}
 	if history, err := json.Marshal(r.History); err == nil && len(r.History) > 0 {
 		headers[header.History] = string(history)
 	}
@@ -108,6 +113,7 @@ func ReadRecord(lookup func(key string) string) Record {
 		Reason:      lookup(header.GivenUp),
 		Parked:      instant(header.Parked),
 		Replayed:    instant(header.Replayed),
+		Schedule:    header.Clip(lookup(header.Schedule), maxNameText),
 	}
 	if !r.Parked.IsZero() {
 		r.Reason = lookup(middleware.ReasonForPoisonedKey)

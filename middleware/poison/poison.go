@@ -87,7 +87,7 @@ func (c Config) act(d *scheduler.Delivery, cause error) error {
 		return nil
 	case requeue:
 		wait := scheduler.Wait{Delay: span.ShortPutOff, Listed: true}
-		return d.Delay(delivery.Requeued, cause, wait, delivery.Record{Queue: d.Record.Queue})
+		return d.Delay(delivery.Requeued, cause, wait, delivery.Record{Queue: d.Record.Queue, Schedule: d.Record.Schedule})
 	case reject:
 		return c.reject(d, cause)
 	case republish:
