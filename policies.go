@@ -78,7 +78,7 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr, timeoutErr); err != nil || policy.Skip {
 		return &chain{}, err
 	}
-	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, deduplicator, limitTime}, handlerBrake, policy.Poison.Action == poison.Discard}, nil
+	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, p.skipCancelled(policy.Dedup, deduplicator), limitTime}, handlerBrake, policy.Poison.Action == poison.Discard}, nil
 }
 
 func (p *Policies) chain(handler string) *chain {

@@ -6,6 +6,7 @@ import (
 	"maps"
 	"slices"
 	"sync"
+	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -22,6 +23,8 @@ type Pond struct {
 	policies  *Policies
 	home      *rabbitmq.Client
 	publisher message.Publisher
+	// subscribes is set once the pond has made a subscriber or adapted a config.
+	subscribes atomic.Bool
 
 	mu      sync.Mutex
 	clients map[amqp.ConnectionConfig]*rabbitmq.Client // nil once closed
@@ -74,9 +77,7 @@ func (p *Pond) Resume(handler string) error { return p.policies.Resume(handler) 
 // Health returns the state of the pond's connections and subscriptions, without waiting for the
 // broker. [health.Readiness] and [health.Liveness] serve it to probes.
 func (p *Pond) Health() health.Report {
-	p.mu.Lock()
-	clients := slices.Collect(maps.Values(p.clients))
-	p.mu.Unlock()
+	clients := p.openClients()
 	report := health.Report{Connected: len(clients) > 0}
 	for _, client := range clients {
 		part := client.Health()
@@ -84,6 +85,12 @@ func (p *Pond) Health() health.Report {
 		report.Subscriptions = append(report.Subscriptions, part.Subscriptions...)
 	}
 	return report
+}
+
+func (p *Pond) openClients() []*rabbitmq.Client {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	return slices.Collect(maps.Values(p.clients))
 }
 
 // Publisher returns the pond's publisher. Its success means confirmed and routed, and it
@@ -105,6 +112,7 @@ func (p *Pond) NewSubscriber(config SubscriberConfig) (Subscriber, error) {
 	if err != nil {
 		return nil, err
 	}
+	p.subscribes.Store(true)
 	return prefixed[Subscriber](client.NewSubscriber(config, p.policies.certainTiers()...))
 }
 
@@ -116,6 +124,7 @@ func (p *Pond) Adapt(config amqp.Config) (amqp.Config, error) {
 	if err != nil {
 		return amqp.Config{}, err
 	}
+	p.subscribes.Store(true)
 	return prefixed(client.Adapt(config, p.policies.certainTiers()...))
 }
 
@@ -157,7 +166,10 @@ func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error
 	if client := p.clients[connection]; client != nil {
 		return client, nil
 	}
-	config := rabbitmq.Config{Connection: connection, Scheme: p.config.Scheme, OnOutcome: p.policies.Report, PolicyOf: p.policies.Of, Logger: p.policies.Logger()}
+	config := rabbitmq.Config{
+		Connection: connection, Scheme: p.config.Scheme, Logger: p.policies.Logger(),
+		OnOutcome: p.policies.Report, PolicyOf: p.policies.Of, Schedules: p.policies.Schedules,
+	}
 	if connection.AmqpURI == p.config.AMQP.Connection.AmqpURI {
 		config.FailoverURLs = p.config.FailoverURLs
 	}

@@ -12,6 +12,7 @@ import (
 var logLevels = map[delivery.Kind]slog.Level{
 	delivery.Retried:      slog.LevelInfo,
 	delivery.Duplicate:    slog.LevelInfo,
+	delivery.Cancelled:    slog.LevelInfo,
 	delivery.Resumed:      slog.LevelInfo,
 	delivery.PutOff:       slog.LevelWarn,
 	delivery.Requeued:     slog.LevelWarn,

@@ -90,8 +90,8 @@ func (o *Outcomes) OnOutcome(outcome delivery.Outcome) {
 	if outcome.Replayed {
 		s.replays.Inc()
 	}
-	// These two mostly never reach the handler, and would make it look fast.
-	if outcome.Duration > 0 && outcome.Kind != delivery.Duplicate && outcome.Kind != delivery.PutOff {
+	// These mostly never reach the handler, and would make it look fast.
+	if outcome.Duration > 0 && outcome.Kind != delivery.Duplicate && outcome.Kind != delivery.PutOff && outcome.Kind != delivery.Cancelled {
 		s.duration.Observe(outcome.Duration.Seconds())
 	}
 	if !outcome.Due.IsZero() {

@@ -13,7 +13,7 @@ const overflow = "other"
 var kinds = []delivery.Kind{
 	delivery.Handled, delivery.Retried, delivery.Snoozed, delivery.PutOff, delivery.Duplicate,
 	delivery.Parked, delivery.Discarded, delivery.Rejected, delivery.Requeued, delivery.Interrupted,
-	delivery.OutputParked,
+	delivery.OutputParked, delivery.Cancelled,
 }
 
 type pair struct{ handler, queue string }
@@ -66,6 +66,9 @@ func (o *Outcomes) newSeries(handler, queue string) *series {
 
 // addPauses goes by handler alone: one that is paused before its first delivery has no queue yet.
 func (o *Outcomes) addPauses(handler string, n int) {
+	if handler == "" {
+		return // a whole queue is paused, which [Health] shows
+	}
 	o.mu.Lock()
 	defer o.mu.Unlock()
 	o.addPausesLocked(handler, n)

@@ -96,6 +96,16 @@ func (p *Pond) Pause(handler string) error { return p.policies.Pause(handler) }
 // Resume is [millpond.Pond.Resume].
 func (p *Pond) Resume(handler string) error { return p.policies.Resume(handler) }
 
+// Cancel is [millpond.Pond.Cancel].
+func (p *Pond) Cancel(ctx context.Context, topic, id string) error {
+	return p.policies.Cancel(ctx, "", topic, id)
+}
+
+// KeepDelays is [millpond.Pond.KeepDelays].
+func (p *Pond) KeepDelays(pub message.Publisher) message.Publisher {
+	return p.policies.KeepDelays("", pub)
+}
+
 // Health is [millpond.Pond.Health].
 func (p *Pond) Health() health.Report {
 	return health.Report{Connected: !p.group.Draining(), Subscriptions: p.group.Health()}

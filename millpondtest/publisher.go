@@ -8,6 +8,7 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/internal/amqpconfig"
+	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/rabbitmq"
@@ -45,6 +46,9 @@ func (p publisher) Publish(topic string, messages ...*message.Message) error {
 			return fmt.Errorf("publish message %.60q to topic %q: %w", msg.UUID, topic, err)
 		}
 		batch[i] = stored{msg: clone(sent), exchange: to.Exchange, routingKey: to.RoutingKey}
+		if waits[i] != 0 {
+			batch[i].msg.Metadata[header.Schedule] = p.pond.policies.Schedules("", topic, messages[i:i+1])[0]
+		}
 	}
 	var failed []rabbitmq.PublishFailure
 	for i, s := range batch {

@@ -43,6 +43,8 @@ type Config struct {
 	// PolicyOf, if set, returns a handler's middlewares, or nil. It lets their policy apply to a
 	// message that a middleware in front of them fails before any message has reached them.
 	PolicyOf func(handler string) message.HandlerMiddleware
+	// Schedules, if set, returns for each delayed message the header by which it can be cancelled.
+	Schedules func(vhost, topic string, delayed []*message.Message) []string
 	// Logger hears of faults in the transport. Nil means slog.Default().
 	Logger *slog.Logger
 }
@@ -118,6 +120,9 @@ func (c Config) dialConfig() (link.Config, error) {
 	}
 	return dial, nil
 }
+
+// VHost returns the name of the client's virtual host.
+func (c *Client) VHost() string { return c.control.VHost() }
 
 // Health returns the state of the client's connection and of its subscribers' subscriptions.
 func (c *Client) Health() health.Report {

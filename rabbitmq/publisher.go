@@ -12,6 +12,7 @@ import (
 
 	"github.com/millpond-go/millpond/internal/amqpconfig"
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
@@ -87,11 +88,9 @@ func (p stamped) Publish(topic string, messages ...*message.Message) error {
 		return err
 	}
 	to.AllowUnroutable = p.config.AllowUnroutable
-	batch := make([]outgoing, len(messages))
-	for i, msg := range messages {
-		if batch[i], err = p.address(to, msg); err != nil {
-			return fmt.Errorf("publish message %.60q to topic %q: %w", msg.UUID, topic, err)
-		}
+	batch, err := p.addressAll(topic, to, messages)
+	if err != nil {
+		return err
 	}
 
 	ctx := messages[0].Context()
@@ -143,11 +142,34 @@ func (p *Publisher) marshal(msg *message.Message) (time.Duration, amqp091.Publis
 	return wait, publishing, err
 }
 
-func (p *Publisher) address(to topology.Destination, msg *message.Message) (outgoing, error) {
-	wait, publishing, err := p.marshal(msg)
-	if err != nil {
-		return outgoing{}, err
+func (p *Publisher) addressAll(topic string, to topology.Destination, messages []*message.Message) ([]outgoing, error) {
+	batch := make([]outgoing, len(messages))
+	var delayed []*message.Message
+	var delayedHeaders []amqp091.Table
+	for i, msg := range messages {
+		wait, publishing, err := p.marshal(msg)
+		if err == nil {
+			batch[i], err = p.address(to, wait, publishing)
+		}
+		if err != nil {
+			return nil, fmt.Errorf("publish message %.60q to topic %q: %w", msg.UUID, topic, err)
+		}
+		if wait != 0 && p.client.config.Schedules != nil { // one that is overdue may replace a cancelled one too
+			if batch[i].Headers == nil {
+				batch[i].Headers = amqp091.Table{}
+			}
+			delayed, delayedHeaders = append(delayed, msg), append(delayedHeaders, batch[i].Headers)
+		}
 	}
+	if len(delayed) > 0 {
+		for i, schedule := range p.client.config.Schedules(p.client.VHost(), topic, delayed) {
+			delayedHeaders[i][header.Schedule] = schedule
+		}
+	}
+	return batch, nil
+}
+
+func (p *Publisher) address(to topology.Destination, wait time.Duration, publishing amqp091.Publishing) (outgoing, error) {
 	budget := wire.NewBudget(p.client.frameSize)
 	if _, isCopy := publishing.Headers[wire.HeaderRoutingKey]; isCopy {
 		budget = wire.WaitingBudget(p.client.frameSize)
@@ -158,6 +180,7 @@ func (p *Publisher) address(to topology.Destination, msg *message.Message) (outg
 
 	out := outgoing{Message: confirm.Message{Exchange: to.Exchange, RoutingKey: to.RoutingKey, AllowUnroutable: to.AllowUnroutable, Publishing: publishing}}
 	if wait > 0 {
+		var err error
 		if out, err = p.client.downLadder(wait, to, wire.Detach(publishing, to.Exchange, to.RoutingKey)); err != nil {
 			return outgoing{}, err
 		}

@@ -15,15 +15,16 @@ const (
 
 // NewMemoryStore returns a store for one process, which forgets everything on a restart.
 // It keeps the last capacity committed keys, 100,000 if that is not positive, and never
-// evicts a live claim. It runs no goroutine, and works under testing/synctest.
+// evicts a live claim. It has room for as many cancellations.
+// It runs no goroutine, and works under testing/synctest.
 func NewMemoryStore(capacity int) Store {
 	if capacity <= 0 {
 		capacity = defaultCapacity
 	}
-	return &memoryStore{capacity: capacity, claims: map[string]memoryClaim{}, commits: map[string]*list.Element{}}
+	return &memoryStore{capacity: capacity, claims: map[string]memoryClaim{}, commits: map[string]*list.Element{}, cancelled: map[string]time.Time{}}
 }
 
-// memoryStore is a [BatchStore] that never fails.
+// memoryStore is a [BatchStore] that never fails, and a [CancelStore].
 type memoryStore struct {
 	capacity int
 
@@ -32,6 +33,8 @@ type memoryStore struct {
 	sweepAt int // the number of claims at which the expired ones are dropped
 	commits map[string]*list.Element
 	order   list.List // of commit, oldest first
+
+	cancelled map[string]time.Time
 }
 
 type memoryClaim struct {

@@ -31,6 +31,15 @@ type BatchStore interface {
 	ReleaseAll(ctx context.Context, keys []string, owner string) error
 }
 
+// CancelStore is a Store or an Inbox that also remembers which delayed messages are cancelled.
+// Their keys are ASCII with no spaces, and are never claimed.
+type CancelStore interface {
+	// Cancel keeps key until a time in the future, unless it is kept for longer already.
+	Cancel(ctx context.Context, key string, until time.Time) error
+	// Cancelled returns that time, to the microsecond, for those of the keys that are kept.
+	Cancelled(ctx context.Context, keys []string) (map[string]time.Time, error)
+}
+
 // State is the answer to a claim.
 type State string
 

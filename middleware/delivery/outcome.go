@@ -16,6 +16,7 @@ const (
 	Snoozed     Kind = "snoozed"     // the handler asked for it again later
 	PutOff      Kind = "put_off"     // it could not be handled or parked now; no retry is spent
 	Duplicate   Kind = "duplicate"   // it was handled before
+	Cancelled   Kind = "cancelled"   // it was a delayed message, and its publish has been cancelled
 	Parked      Kind = "parked"      // given up and kept: in the DLQ, a table or a topic
 	Discarded   Kind = "discarded"   // given up and dropped
 	Rejected    Kind = "rejected"    // given up and sent to a dead-letter exchange
@@ -27,7 +28,8 @@ const (
 // own message goes on to an outcome of its own.
 const OutputParked Kind = "output_parked"
 
-// These two are about a handler whose brake is engaged or whose dedup store is down, and come with no message.
+// These two come with no message. They are about a handler whose brake is engaged or whose dedup
+// store is down, or about a queue that is paused for every instance, and then name no handler.
 const (
 	Paused  Kind = "paused"
 	Resumed Kind = "resumed"

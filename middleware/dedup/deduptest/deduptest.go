@@ -24,7 +24,7 @@ const (
 // Run runs the conformance suite, with one call of newStore for each of its subtests. Keys are
 // unique to the run, so the stores may share a server. Some stay there for an hour.
 //
-// A [dedup.BatchStore] is also checked through its batch methods.
+// A [dedup.BatchStore] is also checked through its batch methods, and a [dedup.CancelStore] through its own.
 func Run(t *testing.T, newStore func(t *testing.T) dedup.Store) {
 	for _, test := range []struct {
 		name string
@@ -43,6 +43,11 @@ func Run(t *testing.T, newStore func(t *testing.T) dedup.Store) {
 			test.run(newSubject(t, newStore(t)))
 		})
 	}
+	t.Run("cancellations, if it keeps them", func(t *testing.T) {
+		if store, ok := newStore(t).(dedup.CancelStore); ok {
+			runCancellations(t, store)
+		}
+	})
 	t.Run("batches, if it serves them", func(t *testing.T) {
 		if store, ok := newStore(t).(dedup.BatchStore); ok {
 			runBatches(t, store)

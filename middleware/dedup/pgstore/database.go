@@ -9,6 +9,7 @@ import (
 // database hides the difference between pgx and database/sql.
 type database interface {
 	exec(ctx context.Context, query string, args ...any) error
+	queryRow(ctx context.Context, query string, args ...any) pgx.Row
 	// execReadCommitted is for a statement that searches the table, and must conflict with no handler.
 	execReadCommitted(ctx context.Context, query string, args ...any) (rows int64, err error)
 	// begin returns a transaction that outlives ctx, at the connection's isolation level.

@@ -25,6 +25,10 @@ func (db pgxDatabase) exec(ctx context.Context, query string, args ...any) error
 	return err
 }
 
+func (db pgxDatabase) queryRow(ctx context.Context, query string, args ...any) pgx.Row {
+	return db.pool.QueryRow(ctx, query, args...)
+}
+
 func (db pgxDatabase) execReadCommitted(ctx context.Context, query string, args ...any) (rows int64, err error) {
 	err = readCommitted(ctx, db.pool, func(batch *pgx.Batch) {
 		batch.Queue(query, args...).Exec(func(tag pgconn.CommandTag) error {

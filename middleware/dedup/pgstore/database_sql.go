@@ -14,6 +14,10 @@ func (db sqlDatabase) exec(ctx context.Context, query string, args ...any) error
 	return err
 }
 
+func (db sqlDatabase) queryRow(ctx context.Context, query string, args ...any) pgx.Row {
+	return db.db.QueryRowContext(ctx, query, args...)
+}
+
 func (db sqlDatabase) execReadCommitted(ctx context.Context, query string, args ...any) (int64, error) {
 	tx, err := db.db.BeginTx(ctx, &sql.TxOptions{Isolation: sql.LevelReadCommitted})
 	if err != nil {
