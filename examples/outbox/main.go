@@ -21,6 +21,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/components/forwarder"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/millpond-go/millpond"
@@ -81,7 +82,7 @@ func run(ctx context.Context, amqpURL, postgresURL string) error {
 		return err
 	}
 	router.AddMiddleware(pond.Middleware)
-	router.AddConsumerHandler("billing", "orders", orders, bill)
+	router.AddConsumerHandler("billing", "orders", orders, func(order *message.Message) error { return bill(pond, order) })
 	publisher, err := pond.NewPublisher(millpond.PublisherConfig{ParkUndeliverable: true})
 	if err != nil {
 		return err
@@ -93,17 +94,26 @@ func run(ctx context.Context, amqpURL, postgresURL string) error {
 	return router.Run(ctx)
 }
 
-func bill(order *message.Message) error {
+// newOutbox returns a publisher whose events commit with tx.
+func newOutbox(pond *millpond.Pond, tx pgx.Tx) (message.Publisher, error) {
+	table, err := sql.NewPublisher(sql.TxFromPgx(tx), sql.PublisherConfig{SchemaAdapter: sql.PostgreSQLQueueSchema{}}, nil)
+	if err != nil {
+		return nil, err
+	}
+	// The table keeps no context, and would lose a delay that was set with delay.WithContext.
+	outbox := pond.KeepDelays(forwarder.NewPublisher(table, forwarder.PublisherConfig{ForwarderTopic: outboxTopic}))
+	// The default dedup key needs no stamp: it goes by the invoice's UUID, which a resend keeps.
+	// The stamp is for a consumer with dedup.ByContent, which would take two equal invoices for one.
+	return delivery.StampCauses(outbox), nil
+}
+
+func bill(pond *millpond.Pond, order *message.Message) error {
 	ctx := order.Context()
 	tx := pgstore.Tx(ctx)
-
-	table, err := sql.NewPublisher(sql.TxFromPgx(tx), sql.PublisherConfig{SchemaAdapter: sql.PostgreSQLQueueSchema{}}, nil)
+	outbox, err := newOutbox(pond, tx)
 	if err != nil {
 		return err
 	}
-	// The default dedup key needs no stamp: it goes by the invoice's UUID, which a resend keeps.
-	// The stamp is for a consumer with dedup.ByContent, which would take two equal invoices for one.
-	outbox := delivery.StampCauses(forwarder.NewPublisher(table, forwarder.PublisherConfig{ForwarderTopic: outboxTopic}))
 
 	invoice := message.NewMessageWithContext(ctx, watermill.NewUUID(), order.Payload)
 	middleware.SetCorrelationID(middleware.MessageCorrelationID(order), invoice)

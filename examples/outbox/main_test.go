@@ -3,12 +3,16 @@ package main
 import (
 	"context"
 	"testing"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/components/delay"
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5"
 	"github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
@@ -58,7 +62,20 @@ func TestEachOrderIsBilledAndAnnouncedOnce(t *testing.T) {
 		require.Equal(t, want, string(invoice.Body))
 		require.Contains(t, invoice.Headers, delivery.CauseKey)
 	}
-	require.Equal(t, []string{"tea", "milk"}, billed(t, connect(t, postgresURL)))
+	conn := connect(t, postgresURL)
+	require.Equal(t, []string{"tea", "milk"}, billed(t, conn))
+
+	t.Run("and a delay in the context survives the outbox", func(t *testing.T) {
+		const wait = 2 * time.Second // longer than the forwarder takes to poll
+		pond, began := rig.New(t, millpond.Config{AMQP: amqp.NewDurableQueueConfig(amqpURL)}).Pond, time.Now()
+		require.NoError(t, pgx.BeginFunc(t.Context(), conn, func(tx pgx.Tx) error {
+			outbox, err := newOutbox(pond, tx)
+			require.NoError(t, err)
+			return outbox.Publish("invoices", message.NewMessageWithContext(delay.WithContext(t.Context(), delay.For(wait)), "later", nil))
+		}))
+		require.Contains(t, testenv.Take(t, amqpURL, "invoices").Headers, "millpond-schedule")
+		require.GreaterOrEqual(t, time.Since(began), wait)
+	})
 }
 
 func TestAnEventThatNoQueueTakesIsParkedAndLaterOnesFlow(t *testing.T) {
