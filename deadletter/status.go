@@ -9,19 +9,15 @@ import (
 	"strings"
 	"time"
 
-	amqp091 "github.com/rabbitmq/amqp091-go"
-
 	"github.com/millpond-go/millpond/internal/brokerpolicy"
 	"github.com/millpond-go/millpond/internal/link"
-	"github.com/millpond-go/millpond/internal/management"
-	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/topology"
 )
 
 // Status is where the messages are.
 type Status struct {
 	Queues []QueueStatus `json:"queues"`
-	// Ladder holds the shared delay queues and exits that are not empty, or gave no count.
+	// Ladder holds the shared rungs and the exits that are not empty, or gave no count.
 	Ladder []Depth `json:"ladder"`
 	// CatchAll holds the messages of no known queue; see [Client.CatchAll].
 	CatchAll Depth `json:"catch_all"`
@@ -37,7 +33,9 @@ type QueueStatus struct {
 	// Depth is the work queue itself.
 	Depth
 	// Tiers are those that exist, the shortest first.
-	Tiers    []Tier `json:"tiers"`
+	Tiers []Tier `json:"tiers"`
+	// Rungs are its own rungs of the ladder that exist. They hold the retries whose delay no policy lists.
+	Rungs    []Tier `json:"rungs"`
 	Suspects Depth  `json:"suspects"`
 	DLQ      Depth  `json:"dlq"`
 	// Stored is how many are parked in [Config.Store].
@@ -61,35 +59,38 @@ type Depth struct {
 	HeldUnknown bool `json:"held_unknown"`
 }
 
-// Tier is a queue in which retries wait.
+// Tier is a queue in which retries wait: a tier, or a rung.
 type Tier struct {
 	Depth
 	Delay    time.Duration `json:"delay_ns"`
 	Priority uint8         `json:"priority"`
 }
 
-// Waiting is how many messages wait in the tiers.
+// Delays are the tiers and then the rungs.
+func (s QueueStatus) Delays() []Tier { return slices.Concat(s.Tiers, s.Rungs) }
+
+// Waiting is how many messages wait in the tiers and the rungs.
 func (s QueueStatus) Waiting() (n int) {
-	for _, tier := range s.Tiers {
+	for _, tier := range s.Delays() {
 		n += tier.Messages
 	}
 	return n
 }
 
-// WaitingUnknown reports that a tier gave no count, so that Waiting may be too low.
+// WaitingUnknown reports that a tier or a rung gave no count, so that Waiting may be too low.
 func (s QueueStatus) WaitingUnknown() bool {
-	return slices.ContainsFunc(s.Tiers, func(tier Tier) bool { return tier.Unknown })
+	return slices.ContainsFunc(s.Delays(), func(tier Tier) bool { return tier.Unknown })
 }
 
 // HeldBackUnknown reports that HeldBack may be too low.
 func (s QueueStatus) HeldBackUnknown() bool {
-	return s.Suspects.HeldUnknown || slices.ContainsFunc(s.Tiers, func(tier Tier) bool { return tier.HeldUnknown })
+	return s.Suspects.HeldUnknown || slices.ContainsFunc(s.Delays(), func(tier Tier) bool { return tier.HeldUnknown })
 }
 
 // HeldBack is how many messages are due but cannot return to the work queue.
 func (s QueueStatus) HeldBack() int {
 	n := s.Suspects.Held
-	for _, tier := range s.Tiers {
+	for _, tier := range s.Delays() {
 		n += tier.Held
 	}
 	return n
@@ -110,19 +111,9 @@ func (c *Client) Status(ctx context.Context, queues ...string) (Status, error) {
 			return Status{}, fmt.Errorf("the queue's name is %w", err)
 		}
 	}
-	s := survey{Config: c.config, misses: &c.misses, recounter: c.recounter, partial: c.management == nil, listed: map[string]management.Queue{}, tiers: map[string][]Tier{}}
-	var all []management.Queue
-	var err error
-	if c.management != nil {
-		if all, err = c.management.Queues(ctx); err != nil {
-			return Status{}, err
-		}
-	}
-	for _, q := range all {
-		s.listed[q.Name] = q
-		if queue, tier, ok := asTier(s.Scheme, q); ok {
-			s.tiers[queue] = append(s.tiers[queue], tier)
-		}
+	s, all, err := c.newSurvey(ctx, &c.misses)
+	if err != nil {
+		return Status{}, err
 	}
 	if s.Store != nil {
 		if s.stored, err = s.Store.Counts(ctx); err != nil {
@@ -153,31 +144,8 @@ func (c *Client) Status(ctx context.Context, queues ...string) (Status, error) {
 	return link.Await(ctx, func() (Status, error) { return s.run(ctx, queues, c.CatchAll()+".delay.") })
 }
 
-// roundDelays are the tiers that AMQP alone looks for.
-var roundDelays, _ = retry.Parse("100ms,200ms,250ms,500ms,1s,2s,3s,4s,5s,8s,10s,15s,16s,20s,30s,32s,45s,1m,2m,3m,4m,5m,8m,10m,15m,20m,30m,45m,1h,2h,3h,4h,6h,8h,12h,24h")
-
-// survey takes names from the management API, and live counts from AMQP.
-type survey struct {
-	Config
-	partial   bool
-	misses    *misses
-	listed    map[string]management.Queue
-	harm      *topology.PolicyError
-	recounter recounter
-	tiers     map[string][]Tier
-	stored    map[string]int
-
-	conn *amqp091.Connection
-	ch   *amqp091.Channel
-	err  error
-}
-
 func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) (Status, error) {
-	defer func() {
-		if s.ch != nil {
-			_ = s.ch.Close()
-		}
-	}()
+	defer s.close()
 	status := Status{Partial: s.partial, Harm: s.harm, CatchAll: s.parked(s.optional(ctx, s.Scheme.CatchAll().Name, byConsuming)), Queues: []QueueStatus{}, Ladder: []Depth{}}
 	dlq := s.depth
 	if s.Store != nil {
@@ -186,7 +154,7 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 	for _, queue := range queues {
 		s.err = cmp.Or(s.err, ctx.Err())
 		status.Queues = append(status.Queues, QueueStatus{
-			Depth: s.depth(ctx, queue, byAsking), Tiers: s.tiersOf(ctx, queue), Stored: s.stored[queue],
+			Depth: s.depth(ctx, queue, byAsking), Tiers: s.tiersOf(ctx, queue), Rungs: s.rungsOf(ctx, queue), Stored: s.stored[queue],
 			Suspects: s.optional(ctx, s.Scheme.Suspects(queue).Name, byAsking), DLQ: s.parked(dlq(ctx, s.Scheme.DLQ(queue).Name, byConsuming)),
 		})
 	}
@@ -197,32 +165,13 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 		}
 	}
 	for _, name := range names {
-		if strings.HasPrefix(name, ladderPrefix) {
+		if label, ok := strings.CutPrefix(name, ladderPrefix); ok && !isOwnRung(label) {
 			if depth := s.optional(ctx, name, byAsking); depth.Messages+depth.Held > 0 || depth.Unknown {
 				status.Ladder = append(status.Ladder, depth)
 			}
 		}
 	}
 	return status, s.err
-}
-
-func (s *survey) tiersOf(ctx context.Context, queue string) []Tier {
-	candidates := s.tiers[queue]
-	if s.partial {
-		delays := slices.Concat(retry.Tiers(roundDelays), retry.Config{}.Tiers(), s.Delays)
-		slices.Sort(delays)
-		for _, delay := range slices.Compact(delays) {
-			candidates = append(candidates, Tier{Delay: delay})
-		}
-	}
-	tiers := []Tier{}
-	for _, tier := range candidates {
-		if tier.Depth = s.optional(ctx, s.Scheme.Tier(queue, tier.Delay, tier.Priority).Name, byConsuming); tier.Exists {
-			tiers = append(tiers, tier)
-		}
-	}
-	slices.SortFunc(tiers, func(a, b Tier) int { return cmp.Or(cmp.Compare(a.Delay, b.Delay), cmp.Compare(a.Priority, b.Priority)) })
-	return tiers
 }
 
 // parked counts the messages that a reader has in hand too, where it can.

@@ -17,7 +17,7 @@ import (
 
 var (
 	upDesc      = prometheus.NewDesc("millpond_depth_up", "1 if the work queue exists, and its DLQ and tiers gave their counts.", []string{"queue"}, nil)
-	waitingDesc = prometheus.NewDesc("millpond_waiting_messages", "Messages that wait in a retry tier.", []string{"queue", "delay"}, nil)
+	waitingDesc = prometheus.NewDesc("millpond_waiting_messages", `Messages that wait for a retry. The delay is a tier's, or "other" for one that no policy lists.`, []string{"queue", "delay"}, nil)
 	heldDesc    = prometheus.NewDesc("millpond_held_messages", "Messages that are due, but whose work queue is missing or full.", []string{"queue"}, nil)
 	parkedDesc  = prometheus.NewDesc("millpond_parked_messages", "Messages in the dead-letter queue or table.", []string{"queue"}, nil)
 	harmDesc    = prometheus.NewDesc("millpond_harmful_policies", "Broker policies that can lose messages in the queues that serve a work queue.", []string{"queue"}, nil)
@@ -105,6 +105,9 @@ func (d *Depths) Collect(metrics chan<- prometheus.Metric) {
 		}
 		for delay, n := range waiting {
 			gauge(waitingDesc, n, queue.Name, span.Format(delay))
+		}
+		if rungs := (deadletter.QueueStatus{Rungs: queue.Rungs}); len(queue.Rungs) > 0 && !rungs.WaitingUnknown() {
+			gauge(waitingDesc, rungs.Waiting(), queue.Name, "other")
 		}
 	}
 	for queue, n := range harmfulPolicies(status, d.watcher.Client.CatchAll()) {

@@ -104,3 +104,25 @@ func TestAlertRulesNameRealSeries(t *testing.T) {
 		}
 	}
 }
+
+func TestJitteredRetriesCountUnderTheirOwnQueue(t *testing.T) {
+	t.Parallel()
+	r := rig.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour), Jitter: 0.001}}})
+	for queue, failure := range map[string]error{"a": assert.AnError, "b": retry.After(assert.AnError, time.Hour+time.Second)} {
+		r.Router.AddConsumerHandler(queue, queue, r.Subscriber(millpond.SubscriberConfig{Concurrency: 4}), func(*message.Message) error { return failure })
+	}
+	r.Run()
+	r.Send("a", "1", "2", "3")
+	r.Send("b", "4", "5")
+	r.Await(delivery.Retried, 5)
+
+	for _, managementURL := range []string{"", testenv.ManagementURL(t)} {
+		client := open(t, deadletter.Config{URL: r.URL, ManagementURL: managementURL})
+		depths := metrics.NewDepths(client, metrics.DepthConfig{Queues: []string{"a", "b"}, MaxAge: time.Millisecond})
+		awaitSeries(t, depths, map[string]float64{"waiting_messages other a": 3, "waiting_messages other b": 2})
+		status, err := client.Status(t.Context(), "a", "b")
+		require.NoError(t, err)
+		assert.Equal(t, []int{3, 2}, []int{status.Queues[0].Waiting(), status.Queues[1].Waiting()})
+		assert.Empty(t, status.Ladder)
+	}
+}

@@ -19,6 +19,8 @@ type outgoing struct {
 	confirm.Message
 	// declare, if set, makes sure that the message's queues were declared after since.
 	declare func(ctx context.Context, since time.Time) (declarations, error)
+	// fallback, if set, returns the message to send in its place if the broker refuses to declare its queues.
+	fallback func(refusal error) outgoing
 	// mayBeUnroutable says that the bindings are not ours, so declaring again cannot mend them.
 	mayBeUnroutable bool
 	// waitUntilDurable sends the message only once its queues have aged.
@@ -44,15 +46,19 @@ func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp
 	if err != nil {
 		return outgoing{}, err
 	}
+	return c.along(route, to.RoutingKey, p), nil
+}
+
+func (c *Client) along(route topology.Route, routingKey string, p amqp091.Publishing) outgoing {
 	maps.Copy(p.Headers, route.Headers)
 	out := outgoing{
-		Message: confirm.Message{Exchange: route.Exchange, RoutingKey: to.RoutingKey, Publishing: p},
+		Message: confirm.Message{Exchange: route.Exchange, RoutingKey: routingKey, Publishing: p},
 		declare: func(ctx context.Context, since time.Time) (declarations, error) {
 			return c.declarer.route(ctx, since, route)
 		},
 	}
 	c.guardTTL(&out, route.Rungs[0])
-	return out, nil
+	return out
 }
 
 // store returns an error for each message: nil once it is confirmed, routed, and in a queue
@@ -89,6 +95,11 @@ func (c *Client) storeOnce(ctx context.Context, since time.Time, batch []outgoin
 	for i, out := range batch { // all of them first, so that new queues age together
 		if out.declare != nil {
 			declared[i], errs[i] = out.declare(ctx, since)
+		}
+		if out.fallback != nil && (link.HasCode(errs[i], amqp091.AccessRefused) || link.HasCode(errs[i], amqp091.PreconditionFailed)) {
+			batch[i] = out.fallback(errs[i])
+			batch[i].waitUntilDurable, batch[i].onConfirmed = out.waitUntilDurable, out.onConfirmed
+			declared[i], errs[i] = batch[i].declare(ctx, since)
 		}
 	}
 	messages := make([]confirm.Message, 0, len(batch))

@@ -15,6 +15,9 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
+// After the broker refuses a work queue a rung, its retries use the shared ones for this long.
+const sharedRungsFor = time.Minute
+
 // workQueue is a queue that a handler reads, and the queues that serve it.
 type workQueue struct {
 	client    *Client
@@ -26,6 +29,8 @@ type workQueue struct {
 	mu       sync.Mutex
 	listed   []time.Duration
 	expiring map[string]struct{}
+	// rungsRefused is when the broker last refused to declare a rung of its own.
+	rungsRefused time.Time
 }
 
 func (c *Client) newWorkQueue(params amqp.BuildTopologyParams, config amqp.Config) *workQueue {
@@ -95,7 +100,37 @@ func (q *workQueue) toWait(wait scheduler.Wait, p amqp091.Publishing) (outgoing,
 		c.guardTTL(&out, wait.Delay)
 		return out, nil
 	}
-	return c.downLadder(wait.Delay, topology.Destination{RoutingKey: q.name}, p)
+	return q.toRungs(wait.Delay, p)
+}
+
+// toRungs prefers the queue's own rungs. A login that may not declare them, or a broker at
+// its limit of queues, must not stall retries that the shared rungs can take.
+func (q *workQueue) toRungs(delay time.Duration, p amqp091.Publishing) (outgoing, error) {
+	c := q.client
+	shared := func() (outgoing, error) { return c.downLadder(delay, topology.Destination{RoutingKey: q.name}, p) }
+	q.mu.Lock()
+	refused := q.rungsRefused
+	q.mu.Unlock()
+	if time.Since(refused) < sharedRungsFor {
+		return shared()
+	}
+	route, err := c.config.Scheme.RetryRoute(delay, p.Priority, q.name)
+	if err != nil {
+		return outgoing{}, err
+	}
+	c.policies.keeper.Add(route.Queues[:len(route.Rungs)]...)
+	out := c.along(route, q.name, p)
+	out.fallback = func(refusal error) outgoing {
+		q.mu.Lock()
+		defer q.mu.Unlock()
+		if q.rungsRefused.IsZero() {
+			c.config.Logger.Warn("cannot declare a queue's own rungs; its retries wait in the shared ladder, and are not counted under it", "queue", q.name, "error", refusal)
+		}
+		q.rungsRefused = time.Now()
+		out, _ := shared() // the delay is known to be in range
+		return out
+	}
+	return out, nil
 }
 
 // toExpiringTier avoids the ladder, whose exit queue would outlive an ephemeral queue.

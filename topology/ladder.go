@@ -16,8 +16,9 @@ const Resolution = 10 * time.Millisecond
 const MaxDelay = span.Max
 
 const (
-	hopHeader = "millpond-delay-"
-	skipDigit = "0"
+	hopHeader  = "millpond-delay-"
+	skipDigit  = "0"
+	ownerInfix = ".for."
 )
 
 // positions are the ladder's digit positions from the top down.
@@ -52,8 +53,19 @@ type Route struct {
 	Exchanges []Exchange
 }
 
-// Route works out how a message reaches its destination after delay.
+// Route works out how a message reaches its destination after delay, through rungs that all share.
 func (s Scheme) Route(delay time.Duration, priority uint8, to Destination) (Route, error) {
+	return s.route(delay, priority, to, "")
+}
+
+// RetryRoute is the way back to a work queue through [Scheme.Rungs] of its own, where the message
+// can be counted and read. Only a last fraction of a second is spent in shared ones, which saves 18 queues.
+func (s Scheme) RetryRoute(delay time.Duration, priority uint8, queue string) (Route, error) {
+	return s.route(delay, priority, Destination{RoutingKey: queue}, queue)
+}
+
+// route uses the rungs of owner, or the shared ones if that is empty.
+func (s Scheme) route(delay time.Duration, priority uint8, to Destination, owner string) (Route, error) {
 	if delay <= 0 || delay > MaxDelay {
 		return Route{}, fmt.Errorf("a delay of %s is out of range; use %s to a year (%s)", delay, Resolution, span.Format(MaxDelay))
 	}
@@ -67,10 +79,12 @@ func (s Scheme) Route(delay time.Duration, priority uint8, to Destination) (Rout
 		case rung > 0:
 			if route.Exchange == "" {
 				route.Exchange = s.positionExchange(i)
+			} else if rung < time.Second {
+				owner = ""
 			}
-			route.Headers[positionHeader(i)] = rungLabel(rung, priority)
+			route.Headers[positionHeader(i)] = rungLabel(rung, priority, owner)
 			route.Rungs = append(route.Rungs, rung)
-			route.Queues = append(route.Queues, s.rung(i, rung, priority))
+			route.Queues = append(route.Queues, s.rung(i, rung, priority, owner))
 		case route.Exchange != "":
 			route.Headers[positionHeader(i)] = skipDigit
 		}
@@ -104,23 +118,34 @@ func (s Scheme) Spine() Plan {
 // Ladder is the spine with all 78 rungs of one priority. Each destination also needs its [Scheme.ExitPlan].
 func (s Scheme) Ladder(priority uint8) Plan {
 	plan := s.Spine()
-	for _, position := range positions {
-		plan.Queues = append(plan.Queues, s.Siblings(position.unit, priority)...)
-	}
+	plan.Queues = append(plan.Queues, s.Rungs("", priority)...)
 	return plan
+}
+
+// Rungs returns the 78 rungs that a work queue can have at one priority, or the shared ones if
+// queue is empty. The longest position comes first. They need [Scheme.Spine].
+func (s Scheme) Rungs(queue string, priority uint8) []Queue {
+	var queues []Queue
+	for i := range positions {
+		queues = append(queues, s.digits(i, priority, queue)...)
+	}
+	return queues
 }
 
 // Siblings returns the queues of every digit in the position that rung belongs to.
 func (s Scheme) Siblings(rung time.Duration, priority uint8) []Queue {
-	var queues []Queue
 	for i, position := range positions {
-		if rung < position.unit {
-			continue
+		if rung >= position.unit {
+			return s.digits(i, priority, "")
 		}
-		for digit := range position.maxDigit {
-			queues = append(queues, s.rung(i, (digit+1)*position.unit, priority))
-		}
-		break
+	}
+	return nil
+}
+
+func (s Scheme) digits(position int, priority uint8, owner string) []Queue {
+	var queues []Queue
+	for digit := range positions[position].maxDigit {
+		queues = append(queues, s.rung(position, (digit+1)*positions[position].unit, priority, owner))
 	}
 	return queues
 }
@@ -129,12 +154,15 @@ func (s Scheme) Siblings(rung time.Duration, priority uint8) []Queue {
 // was deleted. It is the DLQ of a work queue named like the prefix, so the same tools read it.
 func (s Scheme) CatchAll() Queue { return s.DLQ(s.withDefaults().Prefix) }
 
-func (s Scheme) rung(position int, delay time.Duration, priority uint8) Queue {
-	label := rungLabel(delay, priority)
+func (s Scheme) rung(position int, delay time.Duration, priority uint8, owner string) Queue {
+	name := s.ladderName(rungLabel(delay, priority, ""))
+	if owner != "" {
+		name = fill(name+ownerInfix+"{queue}", owner)
+	}
 	return Queue{
-		Name:      s.ladderName(label),
+		Name:      name,
 		Arguments: forwardAfter(delay, s.positionExchange(position+1)),
-		Bindings:  matching(s.positionExchange(position), positionHeader(position), label),
+		Bindings:  matching(s.positionExchange(position), positionHeader(position), rungLabel(delay, priority, owner)),
 	}
 }
 
@@ -150,8 +178,12 @@ func (s Scheme) positionExchange(position int) string {
 
 func positionHeader(position int) string { return hopHeader + span.Format(positions[position].unit) }
 
-func rungLabel(delay time.Duration, priority uint8) string {
-	return span.Format(delay) + prioritySuffix(priority)
+func rungLabel(delay time.Duration, priority uint8, owner string) string {
+	label := span.Format(delay) + prioritySuffix(priority)
+	if owner != "" {
+		label += ownerInfix + owner
+	}
+	return label
 }
 
 func matching(source, header, value string) []Binding {

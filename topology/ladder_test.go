@@ -2,6 +2,7 @@ package topology_test
 
 import (
 	"math/rand/v2"
+	"slices"
 	"strings"
 	"testing"
 	"time"
@@ -50,6 +51,9 @@ func TestEveryDelayHasOneWayDownTheLadderThatAddsUpToIt(t *testing.T) {
 	var scheme topology.Scheme
 	to := topology.Destination{RoutingKey: "orders"}
 	plan := topology.Join(scheme.Ladder(0), scheme.Ladder(9), topology.Plan{Queues: []topology.Queue{scheme.Exit(to)}})
+	for _, queue := range []string{"orders", "payments"} {
+		plan.Queues = slices.Concat(plan.Queues, scheme.Rungs(queue, 0), scheme.Rungs(queue, 9))
+	}
 	assert.Len(t, scheme.Ladder(0).Queues, 78+1)
 
 	random := rand.New(rand.NewPCG(2, 2))
@@ -63,6 +67,14 @@ func TestEveryDelayHasOneWayDownTheLadderThatAddsUpToIt(t *testing.T) {
 		waited, last := walk(t, plan, route)
 		require.True(t, waited >= delay && waited < delay+topology.Resolution, "%v became %v", delay, waited)
 		require.Equal(t, "millpond.delay.to-queue.orders", last)
+
+		own, err := scheme.RetryRoute(delay, uint8(i%2*9), "orders")
+		require.NoError(t, err)
+		ownWait, ownLast := walk(t, plan, own)
+		require.Equal(t, []any{waited, last}, []any{ownWait, ownLast})
+		for i, rung := range own.Rungs {
+			require.Equal(t, i == 0 || rung >= time.Second, strings.HasSuffix(own.Queues[i].Name, ".for.orders"), own.Queues[i].Name)
+		}
 	}
 	for _, delay := range []time.Duration{0, -1, topology.MaxDelay + 1} {
 		_, err := scheme.Route(delay, 0, to)

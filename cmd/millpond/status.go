@@ -23,7 +23,8 @@ func (a *app) statusCommand() *cobra.Command {
 		Long: `Count the messages that are ready, waiting, held and parked.
 
 Held messages are due, but their destination is missing or full. Suspects may have crashed
-a process, and wait to run alone. With no QUEUE, the management API finds the queues.
+a process, and wait to run alone. Under TIERS, "other" counts the retries whose delay no
+policy lists, as with jitter. With no QUEUE, the management API finds the queues.
 A count that is unknown is shown as ?, or as null in JSON.`,
 		Example: `  millpond status orders payments
   millpond status orders --backoff 7s,90s
@@ -61,12 +62,12 @@ A count that is unknown is shown as ?, or as null in JSON.`,
 	return cmd
 }
 
-// uncounted names the DLQs and tiers that gave no count.
+// uncounted names the DLQs, tiers and rungs that gave no count.
 func uncounted(status deadletter.Status) (err error) {
 	depths := []deadletter.Depth{status.CatchAll}
 	for _, q := range status.Queues {
 		depths = append(depths, q.DLQ)
-		for _, tier := range q.Tiers {
+		for _, tier := range q.Delays() {
 			depths = append(depths, tier.Depth)
 		}
 	}
@@ -142,6 +143,9 @@ func (a *app) printStatus(status deadletter.Status, catchAll string) error {
 				name += fmt.Sprintf(".p%d", tier.Priority)
 			}
 			tiers = append(tiers, name+":"+countCell(tier.Messages, tier.Unknown))
+		}
+		if rungs := (deadletter.QueueStatus{Rungs: q.Rungs}); len(q.Rungs) > 0 {
+			tiers = append(tiers, "other:"+countCell(rungs.Waiting(), rungs.WaitingUnknown()))
 		}
 		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", safe(q.Name), ready, countCell(q.Consumers, q.Unknown),
 			countCell(q.Waiting(), q.WaitingUnknown()), held, countCell(q.Suspects.Messages, q.Suspects.Unknown), parked, strings.Join(tiers, " "))
