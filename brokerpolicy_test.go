@@ -140,7 +140,7 @@ func TestWithoutTheAPIIdleQueuesDoNotExpire(t *testing.T) {
 	config.Default.Retry.Backoff = retry.Steps(time.Hour)
 	r := rig.New(t, config)
 	r.Handle(1, func(msg *message.Message) error {
-		if string(msg.Payload) == "hopeless" {
+		if strings.HasPrefix(string(msg.Payload), "hopeless") {
 			return retry.Permanent(assert.AnError)
 		}
 		return assert.AnError
@@ -148,7 +148,12 @@ func TestWithoutTheAPIIdleQueuesDoNotExpire(t *testing.T) {
 	soon := message.NewMessage("soon", nil)
 	delay.Message(soon, delay.For(5*time.Second))
 	require.NoError(t, r.Publisher().Publish(r.Queue, soon))
-	r.Send(r.Queue, "hopeless", "hopeless", "later")
+	distant := message.NewMessage("distant", nil)
+	delay.Message(distant, delay.For(90*time.Minute))
+	require.NoError(t, r.Publisher().Publish(r.Queue, distant))
+	r.Send(r.Queue, "hopeless 1")
+	r.Await(delivery.Parked, 1)
+	r.Send(r.Queue, "hopeless 2", "later")
 	r.Await(delivery.Parked, 2)
 	r.Await(delivery.Retried, 2)
 
@@ -164,5 +169,57 @@ func TestWithoutTheAPIIdleQueuesDoNotExpire(t *testing.T) {
 	for _, name := range []string{r.Queue + ".suspects", "millpond.delay.to-queue." + r.Queue, "millpond.dlq"} {
 		r.AwaitDepth(name, 0)
 	}
+	assert.Equal(t, "hopeless 1", string(testenv.Take(t, r.URL, r.Queue+".dlq").Body))
+	for _, name := range []string{r.Queue + ".retry.1h", "millpond.delay.1h"} {
+		assert.False(t, testenv.Take(t, r.URL, name).Redelivered, name)
+	}
 	assert.Equal(t, 1, log.count("broker policies are unchecked"))
+	assert.Zero(t, log.count("cannot keep"))
+}
+
+func TestARedeliveryIsCopiedOnlyNearItsQueuesLimit(t *testing.T) {
+	t.Parallel()
+	const drops = 6
+	for name, c := range map[string]struct {
+		noAPI, copied bool
+		policy        int
+	}{
+		"the default limit": {},
+		"a high limit":      {policy: 100},
+		"a low limit":       {policy: drops, copied: true},
+		"an unknown limit":  {noAPI: true, copied: true},
+	} {
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			url := testenv.AMQPURL(t)
+			config := millpond.Config{AMQP: rig.QueueConfig(url, "quorum")}
+			if !c.noAPI {
+				config.ManagementURL = testenv.ManagementURL(t)
+			}
+			r := rig.New(t, config)
+			if c.policy > 0 {
+				testenv.SetPolicy(t, url, "limit", "^"+r.Queue+"$", 0, testenv.Policy{"delivery-limit": c.policy})
+			}
+			declare(t, r, r.Queue, config.AMQP.Queue.Arguments)
+			r.Send(r.Queue, "first", "second")
+			for range drops {
+				proxy := testenv.NewProxy(t, url)
+				_, _, err := testenv.Channel(t, proxy.URL()).Get(r.Queue, false)
+				require.NoError(t, err)
+				proxy.Cut()
+				r.AwaitDepth(r.Queue, 2)
+			}
+
+			handled := make(chan string, 2)
+			r.Handle(1, func(msg *message.Message) error {
+				handled <- string(msg.Payload)
+				return nil
+			})
+			r.Await(delivery.Handled, 2)
+			assert.Equal(t, c.copied, len(r.Outcomes(delivery.PutOff)) > 0)
+			if !c.copied {
+				assert.Equal(t, "first", <-handled)
+			}
+		})
+	}
 }

@@ -1,9 +1,8 @@
 package rabbitmq
 
 import (
-	"cmp"
+	"context"
 	"fmt"
-	"slices"
 	"strings"
 	"sync"
 
@@ -17,13 +16,13 @@ import (
 type policyGuard struct {
 	client  *Client
 	monitor *brokerpolicy.Monitor // nil with no management API
-	keeper  *keepalive.Keeper
+	keeper  *queueKeeper
 	running sync.WaitGroup
 }
 
 // startPolicyGuard starts a guard that runs until the client's life ends.
 func (c *Client) startPolicyGuard() error {
-	g := &policyGuard{client: c, keeper: keepalive.New(c.dial)}
+	g := &policyGuard{client: c, keeper: newQueueKeeper(c)}
 	c.policies = g
 	if strings.TrimSpace(c.config.ManagementURL) != "" {
 		api, err := management.New(c.config.ManagementURL, c.config.Connection.AmqpURI, c.dial.AMQP)
@@ -40,37 +39,24 @@ func (c *Client) startPolicyGuard() error {
 }
 
 func (g *policyGuard) run() {
-	c := g.client
-	for first := true; sleep(c.life, keepalive.Interval) == nil; first = false {
+	defer g.keeper.renewer.Close()
+	for first := true; sleep(g.client.life, keepalive.Interval) == nil; first = false {
 		if first && g.monitor == nil {
-			c.config.Logger.Info("broker policies are unchecked, and one with message-ttl, expires or drop-head can lose messages; set ManagementURL to have them checked")
+			g.client.config.Logger.Info("broker policies are unchecked, and one with message-ttl, expires or drop-head can lose messages; set ManagementURL to have them checked")
 		}
-		safe := g.monitor != nil && g.monitor.Check(c.life)
-		if !safe && !c.publish.Alarmed() { // under an alarm, a parked message could not be copied
-			g.keeper.Add(g.sharedQueues()...)
-			g.keeper.Renew(c.life)
-		}
+		g.round(g.client.life)
 	}
 }
 
-// sharedQueues are the ladder's queues that the client has used, and with them the catch-all.
-func (g *policyGuard) sharedQueues() (queues []topology.Queue) {
-	scheme, declared := g.client.config.Scheme, &g.client.declarer.knownQueues
-	ladder := scheme.Ladder(0).Queues
-	prefix := cmp.Or(scheme.Prefix, "millpond") + ".delay."
-	declared.mu.Lock()
-	defer declared.mu.Unlock()
-	for name := range declared.byName {
-		if i := slices.IndexFunc(ladder, func(q topology.Queue) bool { return q.Name == name }); i >= 0 {
-			queues = append(queues, ladder[i])
-		} else if strings.HasPrefix(name, prefix) {
-			queues = append(queues, topology.Queue{Name: name})
-		}
+func (g *policyGuard) round(ctx context.Context) {
+	if g.monitor != nil && g.monitor.Check(ctx) {
+		g.keeper.renewer.Close()
+	} else {
+		g.keeper.renew(ctx)
 	}
-	if queues != nil {
-		queues = append(queues, scheme.CatchAll())
+	if unused := g.keeper.forgetUnused(ctx); g.monitor != nil {
+		g.monitor.Forget(unused...)
 	}
-	return queues
 }
 
 // admit returns a [topology.PolicyError] if a policy harms the queues of a work queue that is new to the client.
@@ -80,12 +66,17 @@ func (g *policyGuard) admit(workQueue string, queues []topology.Queue) error {
 			return err
 		}
 	}
-	g.keeper.Add(queues...)
+	g.keeper.add(workQueue, queues...)
 	return nil
 }
 
-// close follows the end of the client's life.
-func (g *policyGuard) close() {
-	g.keeper.Close()
-	g.running.Wait()
+// latest returns the broker's policies, or nil if they are unknown.
+func (g *policyGuard) latest() *brokerpolicy.Survey {
+	if g.monitor == nil {
+		return nil
+	}
+	return g.monitor.Latest()
 }
+
+// close follows the end of the client's life.
+func (g *policyGuard) close() { g.running.Wait() }

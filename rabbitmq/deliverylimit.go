@@ -3,21 +3,40 @@ package rabbitmq
 import (
 	"strconv"
 
+	"github.com/millpond-go/millpond/internal/brokerpolicy"
 	"github.com/millpond-go/millpond/internal/wire"
 )
 
-// AMQP cannot show a delivery limit that a policy sets, and few are lower than this.
-const returnsUnderAnUnknownLimit = 3
+const (
+	// AMQP cannot show a delivery limit that a policy sets, and few are lower than 3. This has a copy made at 3 returns.
+	assumedDeliveryLimit = 4
+	// From RabbitMQ 4.0, where neither an argument nor a policy gives one.
+	defaultDeliveryLimit = 20
+)
 
 // nearsDeliveryLimit reports that a message which has been returned so often needs a copy,
 // whose count starts again, before its quorum queue drops it.
 func (q *workQueue) nearsDeliveryLimit(returns int) bool {
+	return returns > 0 && int64(returns) >= int64(q.deliveryLimit())*3/4
+}
+
+// deliveryLimit is looked up each time, since a policy may have come or gone.
+func (q *workQueue) deliveryLimit() int {
 	limit, err := strconv.Atoi(wire.Text(q.config.Arguments["x-delivery-limit"]))
-	switch {
-	case err != nil:
-		return returns >= returnsUnderAnUnknownLimit
-	case limit < 0:
-		return false
+	hasArgument := err == nil
+	if !hasArgument || limit < 0 || limit > brokerpolicy.NoLimit {
+		limit = brokerpolicy.NoLimit
 	}
-	return returns >= max(1, limit*3/4)
+	policies := q.client.policies.latest()
+	if policies == nil {
+		if hasArgument {
+			return limit
+		}
+		return assumedDeliveryLimit
+	}
+	imposed, hasPolicy := policies.DeliveryLimit(q.name)
+	if major, _ := q.client.control.Version(); !hasArgument && !hasPolicy && major != 3 {
+		limit = defaultDeliveryLimit
+	}
+	return min(limit, imposed)
 }

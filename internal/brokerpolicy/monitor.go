@@ -28,6 +28,7 @@ type Monitor struct {
 
 	mu          sync.Mutex
 	planned     map[string][]topology.Queue // by work queue
+	latest      *Survey                     // only its policies
 	unreachable bool
 	harm        string // as last logged
 	loggedAt    time.Time
@@ -68,6 +69,25 @@ func (m *Monitor) Admit(ctx context.Context, workQueue string, queues []topology
 	return nil
 }
 
+// Forget stops checking the queues of these work queues.
+func (m *Monitor) Forget(workQueues ...string) {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	for _, name := range workQueues {
+		delete(m.planned, name)
+	}
+}
+
+// Latest returns the policies as they were last read, or nil while the API does not answer.
+func (m *Monitor) Latest() *Survey {
+	m.mu.Lock()
+	defer m.mu.Unlock()
+	if m.unreachable {
+		return nil
+	}
+	return m.latest
+}
+
 // Check logs any change in what harms the admitted queues, and reports whether they are known to be safe.
 func (m *Monitor) Check(ctx context.Context) (safe bool) {
 	m.mu.Lock()
@@ -98,6 +118,9 @@ func (m *Monitor) read(ctx context.Context, scope Scope) (*topology.PolicyError,
 	if err != nil {
 		return nil, err
 	}
+	m.mu.Lock()
+	m.latest = &Survey{ordinary: survey.ordinary, operator: survey.operator}
+	m.mu.Unlock()
 	return survey.Harm(), nil
 }
 
