@@ -48,10 +48,13 @@ func newQueueKeeper(c *Client) *queueKeeper {
 	return &queueKeeper{client: c, renewer: keepalive.New(c.dial), refused: map[*declaration]time.Time{}, workQueues: map[string]*keptQueues{}}
 }
 
-// Add keeps a tier for as long as its work queue is in use.
-func (k *queueKeeper) Add(tier topology.Queue) {
-	workQueue, _ := tier.Arguments["x-dead-letter-routing-key"].(string)
-	k.add(workQueue, tier)
+// Add keeps each tier for as long as its work queue is in use. A rung is kept with the rest of the ladder.
+func (k *queueKeeper) Add(queues ...topology.Queue) {
+	for _, queue := range queues {
+		if workQueue, isTier := queue.Arguments["x-dead-letter-routing-key"].(string); isTier {
+			k.add(workQueue, queue)
+		}
+	}
 }
 
 func (k *queueKeeper) add(workQueue string, queues ...topology.Queue) {
