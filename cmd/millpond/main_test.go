@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/deadletter/pgtable"
+	"github.com/millpond-go/millpond/internal/display"
 	"github.com/millpond-go/millpond/internal/testenv"
 )
 
@@ -178,10 +179,10 @@ func TestAnEmptyFlagIsRefused(t *testing.T) {
 
 func TestABodyOnATerminalStaysSmall(t *testing.T) {
 	deep := strings.Repeat("[", 9000) + strings.Repeat("]", 9000)
-	assert.True(t, readable([]byte(deep)) == deep, "not indented")
-	assert.Equal(t, "{\n  \"a\": 1\n}", readable([]byte(`{"a":1}`)))
+	assert.True(t, readable(display.FormatBody([]byte(deep))) == deep, "not indented")
+	assert.Equal(t, "{\n  \"a\": 1\n}", readable(display.FormatBody([]byte(`{"a":1}`))))
 	for _, unit := range []string{"a", "\x00"} {
-		shown := readable(bytes.Repeat([]byte(unit), 1<<20))
+		shown := readable(display.FormatBody(bytes.Repeat([]byte(unit), 1<<20)))
 		assert.Less(t, len(shown), 100<<10)
 		assert.Contains(t, shown, "redirect --body")
 	}

@@ -33,7 +33,7 @@ func (a *app) showCommand() *cobra.Command {
 		case asJSON:
 			err = json.NewEncoder(safeJSON{a.stdout}).Encode(m)
 		case bodyOnly && isTerminal(a.stdout):
-			_, err = fmt.Fprintln(a.stdout, readableBody(display.BodyOf(m)))
+			_, err = fmt.Fprintln(a.stdout, readable(display.BodyOf(m)))
 		case bodyOnly:
 			_, err = a.stdout.Write(m.Body)
 		default:
@@ -68,15 +68,13 @@ func (a *app) printMessage(m deadletter.Message) error {
 	if body.Compression != "" {
 		size += " of " + body.Compression + ", shown expanded"
 	}
-	_, err := fmt.Fprintf(a.stdout, "\nReason\n%s\n\nBody (%s)\n%s\n", indent(safeLines(m.Reason)), size, indent(readableBody(body)))
+	_, err := fmt.Fprintf(a.stdout, "\nReason\n%s\n\nBody (%s)\n%s\n", indent(safeLines(m.Reason)), size, indent(readable(body)))
 	return err
 }
 
 func indent(text string) string { return "  " + strings.ReplaceAll(text, "\n", "\n  ") }
 
-func readable(payload []byte) string { return readableBody(display.FormatBody(payload)) }
-
-func readableBody(body display.Body) string {
+func readable(body display.Body) string {
 	text := safeLines(strings.TrimSuffix(body.Text, "\n"))
 	if body.Cut {
 		text += "\n… for all of it, redirect --body to a file or a pipe"
