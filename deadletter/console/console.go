@@ -21,12 +21,15 @@ type Config struct {
 	// Queues are the only work queues that the console shows or touches. Empty means all
 	// that the client can find, which takes the management API or a store.
 	Queues []string
-	// ReadOnly turns off replay and purge.
+	// ReadOnly turns off all that changes a queue or a message.
 	ReadOnly bool
 	// Hosts are the host names that the console answers to, besides localhost and IP
 	// addresses. It refuses any other, as a guard against DNS rebinding.
 	Hosts []string
-	// Logger gets a line when a replay or a purge starts and ends. Nil means slog.Default().
+	// User names who sent a request, for the list of operations and the log. Nil means
+	// the user name of HTTP basic authentication, if there is one.
+	User func(*http.Request) string
+	// Logger gets a line when an operation, such as a replay, starts and ends. Nil means slog.Default().
 	Logger *slog.Logger
 }
 
@@ -38,14 +41,15 @@ type Console struct {
 	handler http.Handler
 	watcher *watch.Watcher
 
-	// Looks and jobs outlive the request that starts them.
-	life    context.Context
-	end     context.CancelFunc
-	workers sync.WaitGroup
+	// Readings and operations outlive the request that starts them.
+	workCtx  context.Context
+	stopWork context.CancelFunc
+	workers  sync.WaitGroup
 
-	mu    sync.Mutex
-	looks map[selection]*look
-	jobs  map[string]*job // each queue's latest
+	mu         sync.Mutex
+	counted    counts
+	readings   map[string]*reading // by selection.readingKey
+	operations []*operation        // the newest first
 }
 
 // New returns a console over client, or what is wrong with config.
@@ -63,23 +67,31 @@ func New(client *deadletter.Client, config Config) (*Console, error) {
 	}
 	config.Queues = slices.Compact(slices.Sorted(slices.Values(config.Queues)))
 	config.Logger = cmp.Or(config.Logger, slog.Default())
+	if config.User == nil {
+		config.User = basicAuthUser
+	}
 	c := &Console{
-		client: client, config: config, looks: map[selection]*look{}, jobs: map[string]*job{},
+		client: client, config: config, readings: map[string]*reading{},
 		watcher: &watch.Watcher{Client: client, Queues: config.Queues, MaxAge: time.Second},
 	}
-	c.life, c.end = context.WithCancel(context.Background())
+	c.workCtx, c.stopWork = context.WithCancel(context.Background())
 	c.handler = guard(http.HandlerFunc(c.route), config.Hosts)
 	return c, nil
+}
+
+func basicAuthUser(r *http.Request) string {
+	user, _, _ := r.BasicAuth()
+	return user
 }
 
 // ServeHTTP implements http.Handler.
 func (c *Console) ServeHTTP(w http.ResponseWriter, r *http.Request) { c.handler.ServeHTTP(w, r) }
 
-// Close stops any replay or purge and waits for it. What it had not reached stays parked.
+// Close stops the running operations and waits for them. What they had not reached stays where it is.
 // The client stays open.
 func (c *Console) Close() error {
 	c.mu.Lock()
-	c.end()
+	c.stopWork()
 	c.mu.Unlock()
 	c.workers.Wait()
 	return nil
@@ -87,7 +99,7 @@ func (c *Console) Close() error {
 
 // spawn needs c.mu, so that no work starts once Close is waiting.
 func (c *Console) spawn(work func()) error {
-	if c.life.Err() != nil {
+	if c.workCtx.Err() != nil {
 		return refusal{http.StatusServiceUnavailable, "The console is shutting down."}
 	}
 	c.workers.Go(work)

@@ -71,8 +71,16 @@ func formOf(page string) url.Values {
 	return form
 }
 
-func declined(i int) scene.Letter {
-	return scene.Letter{Handler: "billing", Reason: fmt.Sprintf("card %d declined", i), Age: time.Minute}
+// submit confirms what a page asks, and returns the URL that this leads to.
+func submit(t *testing.T, link string, form url.Values) string {
+	t.Helper()
+	response, page := send(t, request(t, http.MethodPost, link, form.Encode()))
+	require.Equal(t, http.StatusOK, response.StatusCode, page)
+	return response.Request.URL.String()
+}
+
+func declined(i int) scene.Parked {
+	return scene.Parked{Handler: "billing", Reason: fmt.Sprintf("card %d declined", i), Age: time.Minute}
 }
 
 func TestTheGuards(t *testing.T) {
@@ -81,7 +89,7 @@ func TestTheGuards(t *testing.T) {
 	s.Park("orders", 2, declined)
 	open := s.Serve(console.Config{Queues: []string{"orders"}, Hosts: []string{"Ops.example.com"}})
 	readOnly := s.Serve(console.Config{ReadOnly: true})
-	const purge = "?queue=orders&view=purge"
+	const purge, counted = "?queue=orders&view=purge", "count=2&asof=2100-01-01T00:00:00Z&counted=2100-01-01T00:00:00Z"
 
 	for name, c := range map[string]struct {
 		method, link, form, host, site string
@@ -100,9 +108,9 @@ func TestTheGuards(t *testing.T) {
 		"an unknown queue":    {method: "GET", link: readOnly + "?queue=nope", status: 404, text: "no queue named"},
 		"no count":            {method: "POST", link: open + purge, form: "count=0", status: 400, text: "whole number"},
 		"no time of counting": {method: "POST", link: open + purge, form: "count=2", status: 400, text: "RFC 3339"},
-		"no rate":             {method: "POST", link: open + "?queue=orders&view=replay", form: "count=2&rate=NaN&asof=2100-01-01T00:00:00Z", status: 400, text: "per second"},
-		"a bad time":          {method: "POST", link: open + purge + "&within=lately", form: "count=2", status: 400, text: "30m"},
-		"a file not an asset": {method: "GET", link: open + "?asset=../templates/job.html", status: 404},
+		"no rate":             {method: "POST", link: open + "?queue=orders&view=replay", form: counted + "&rate=NaN", status: 400, text: "per second"},
+		"a bad time":          {method: "POST", link: open + purge + "&within=lately", form: counted, status: 400, text: "is not a time"},
+		"a file not an asset": {method: "GET", link: open + "?asset=../templates/queue.html", status: 404},
 		"another method":      {method: "DELETE", link: open + purge, status: 405},
 	} {
 		r := request(t, c.method, c.link, c.form)
@@ -129,7 +137,7 @@ func TestConcurrentPagesAreAllWhole(t *testing.T) {
 	var visitors sync.WaitGroup
 	for _, filter := range []string{"", "", "", "&error=card", "&handler=billing", "&within=1h"} {
 		visitors.Go(func() {
-			page := await(t, root+"?queue=orders"+filter, "Failures by cause", "The first 50")
+			page := await(t, root+"?queue=orders"+filter, "Failures by cause", "1–50 of 300")
 			assert.Contains(t, page, "300 messages")
 			assert.NotContains(t, page, "Someone else")
 		})
@@ -146,34 +154,12 @@ func TestAPurgeSparesWhatWasParkedAfterTheCount(t *testing.T) {
 	link := root + "?queue=orders&view=purge"
 	form := formOf(await(t, link, "Delete 3 messages?"))
 
-	s.Park("orders", 1, func(int) scene.Letter { return scene.Letter{UUID: "newcomer", Reason: "boom"} })
+	s.Park("orders", 1, func(int) scene.Parked { return scene.Parked{UUID: "newcomer", Reason: "boom"} })
 	_, err := s.Client.Source("orders").Purge(t.Context(), deadletter.Filter{Handler: "billing", Limit: 1}, deadletter.PurgeOptions{})
 	require.NoError(t, err)
-	send(t, request(t, http.MethodPost, link, form.Encode()))
 
-	await(t, root+"?queue=orders&view=job", "Deleted 2 messages", "The rest were not found")
+	await(t, submit(t, link, form), "Deleted 2 of 3 messages", "The other 1 had left the queue")
 	await(t, root+"?queue=orders", "newcomer", "1 message,")
-}
-
-func TestASlowReplayRunsAloneAndStopsWithNothingLost(t *testing.T) {
-	t.Parallel()
-	s := scene.New(t, "orders")
-	s.Park("orders", 200, declined)
-	root := s.Serve(console.Config{})
-	replay := func() int {
-		response, _ := send(t, request(t, http.MethodPost, root+"?queue=orders&view=replay", "count=200&rate=2&asof=2100-01-01T00:00:00Z"))
-		return response.StatusCode
-	}
-	require.Equal(t, http.StatusOK, replay())
-	assert.Equal(t, http.StatusConflict, replay())
-	require.Eventually(t, func() bool { return testenv.Depth(t, s.URL, "orders") > 0 }, rig.Patience, 5*rig.Tick)
-	await(t, root+"?queue=orders", "A replay is running", "Reading the parked messages")
-
-	send(t, request(t, http.MethodPost, root+"?queue=orders&view=stop", ""))
-	await(t, root+"?queue=orders&view=job", "Stopped")
-	replayed := testenv.Depth(t, s.URL, "orders")
-	assert.Less(t, replayed, 200)
-	s.AwaitDepth("orders.dlq", 200-replayed)
 }
 
 func TestAwkwardBodiesMakeSmallPagesAndWholeDownloads(t *testing.T) {
@@ -188,7 +174,7 @@ func TestAwkwardBodiesMakeSmallPagesAndWholeDownloads(t *testing.T) {
 		"empty":  {"", "Empty"},
 	}
 	for id, body := range bodies {
-		s.Park(queue, 1, func(int) scene.Letter { return scene.Letter{UUID: id, Reason: "boom", Body: body[0]} })
+		s.Park(queue, 1, func(int) scene.Parked { return scene.Parked{UUID: id, Reason: "boom", Body: body[0]} })
 	}
 	for id, body := range bodies {
 		list := await(t, root+"?"+url.Values{"queue": {queue}, "id": {id}}.Encode(), "view=message")
@@ -231,6 +217,6 @@ func TestMessagesOfNoKnownQueueCanBeFound(t *testing.T) {
 	await(t, root+linkTo(t, list, "message"), "no reason was recorded")
 
 	link := root + "?queue=millpond&view=replay"
-	send(t, request(t, http.MethodPost, link, formOf(await(t, link, "Replay 2 messages?")).Encode()))
-	await(t, root+"?queue=millpond&view=job", "Replayed 0 messages", "stay parked")
+	form := formOf(await(t, link, "Replay 2 messages?", "with no known destination"))
+	assert.NotContains(t, await(t, submit(t, link, form), "Replayed 0 of 2 messages", "stay parked"), "handled twice")
 }

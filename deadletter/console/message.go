@@ -2,56 +2,87 @@ package console
 
 import (
 	"cmp"
-	"context"
+	"errors"
+	"fmt"
+	"mime"
 	"net/http"
+	"regexp"
+	"time"
 
+	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/display"
+	"github.com/millpond-go/millpond/internal/header"
+)
+
+var (
+	errNoMessageNamed = refusal{http.StatusBadRequest, "The link must name one message."}
+
+	unsafeInFileName = regexp.MustCompile(`[^\pL\pN_-]+`)
+	fileExtensions   = map[string]string{"JSON": ".json", "text": ".txt"}
 )
 
 // detail is all that a page shows of one message.
 type detail struct {
-	listed
+	deadletter.Message
+	Name               string
 	Content            display.Body
 	Properties, Fields []display.Field
 }
 
-func (c *Console) showMessage(w http.ResponseWriter, r *http.Request, s selection) error {
-	ctx, cancel := context.WithTimeout(r.Context(), lookPatience)
-	defer cancel()
-	m, err := c.message(ctx, s)
-	page := struct {
-		Err    error
-		Detail *detail
-	}{Err: err}
-	if m != nil {
-		page.Detail = &detail{*m, display.FormatBody(m.Body), display.Properties(m.Message, stamp), display.Headers(m.Message)}
+func newDetail(m deadletter.Message) *detail {
+	return &detail{m, nameOf(m), display.FormatBody(m.Body), display.Properties(m, stamp), display.Headers(m)}
+}
+
+// HistoryCut reports that it failed more often than its history shows.
+func (d *detail) HistoryCut() bool {
+	if len(d.History) < header.MaxHistory {
+		return false
 	}
-	return c.show(w, "message", s, page)
+	// FirstFailed is stored to the millisecond.
+	return d.Retries >= len(d.History) || (!d.FirstFailed.IsZero() && d.History[0].At.Sub(d.FirstFailed) > time.Millisecond)
+}
+
+func (c *Console) showMessage(w http.ResponseWriter, r *http.Request, s selection) error {
+	if len(s.Messages) != 1 {
+		return errNoMessageNamed
+	}
+	content := struct {
+		Listing listing
+		Detail  *detail
+	}{Listing: c.list(r, s, c.counts(r.Context()))}
+	if snap := content.Listing.Snapshot; snap != nil {
+		content.Detail = snap.only
+	}
+	return c.show(w, page{template: "message", Selection: s, refresh: refreshFor(content.Listing), Content: content})
 }
 
 // sendBody never lets a browser render the bytes, whatever type the message claims.
 func (c *Console) sendBody(w http.ResponseWriter, r *http.Request, s selection) error {
-	m, err := c.message(r.Context(), s)
-	if m == nil {
-		return cmp.Or[error](err, refusal{http.StatusServiceUnavailable, "The console is busy reading. Try again in a moment."})
+	d, err := c.detailOf(r, s)
+	if err != nil {
+		return err
 	}
+	name := fmt.Sprintf("%.100s%s", unsafeInFileName.ReplaceAllString(d.Name, "_"), cmp.Or(fileExtensions[d.Content.Format], ".bin"))
 	w.Header().Set("Content-Type", "application/octet-stream")
-	w.Header().Set("Content-Disposition", `attachment; filename="`+m.ID+`.bin"`)
-	_, _ = w.Write(m.Body)
+	w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": name}))
+	_, _ = w.Write(d.Body)
 	return nil
 }
 
-// message returns nil, and no error, if the search takes longer than ctx.
-func (c *Console) message(ctx context.Context, s selection) (*listed, error) {
-	if s.Message == "" {
-		return nil, refusal{http.StatusBadRequest, "The link names no message."}
+// detailOf returns the message as its page last showed it, or else searches for it.
+func (c *Console) detailOf(r *http.Request, s selection) (*detail, error) {
+	if len(s.Messages) != 1 {
+		return nil, errNoMessageNamed
 	}
-	switch l := c.lookAtOne(ctx, s); {
-	case l == nil:
-		return nil, nil
-	case len(l.Messages) > 0:
-		return &l.Messages[0], nil
-	default:
-		return nil, cmp.Or[error](l.Err, refusal{http.StatusNotFound, "This message is not parked here. It may have been replayed or purged."})
+	c.mu.Lock()
+	snap := c.lastSnapshot(s)
+	c.mu.Unlock()
+	if snap != nil && snap.only != nil {
+		return snap.only, nil
 	}
+	m, err := c.source(s).Get(r.Context(), s.Messages[0])
+	if errors.Is(err, deadletter.ErrNotFound) {
+		err = refusal{http.StatusNotFound, "This message is no longer here."}
+	}
+	return newDetail(m), err
 }

@@ -3,7 +3,6 @@ package console
 import (
 	"bytes"
 	"embed"
-	"fmt"
 	"html/template"
 	"mime"
 	"net/http"
@@ -11,32 +10,69 @@ import (
 	"strings"
 	"time"
 
-	"golang.org/x/text/language"
-	textmessage "golang.org/x/text/message"
-
 	"github.com/millpond-go/millpond/internal/span"
+)
+
+const (
+	idleRefresh, busyRefresh = 2 * time.Second, 500 * time.Millisecond
+	// Every page tells of an operation that failed this recently.
+	recentFailure = time.Hour
 )
 
 //go:embed assets templates
 var files embed.FS
 
 var templates = template.Must(template.New("").Funcs(template.FuncMap{
-	"number": number, "count": count, "plural": plural, "size": size, "ago": ago, "stamp": stamp, "clip": clip, "delay": span.Format,
+	"number": number, "count": count, "plural": plural, "size": size, "ago": ago, "stamp": stamp, "exact": exact,
+	"clip": clip, "printable": printable, "delay": span.Format, "lower": strings.ToLower,
+	"add": func(a, b int) int { return a + b }, "subtract": func(a, b int) int { return a - b },
 }).ParseFS(files, "templates/*.html"))
 
-func (c *Console) show(w http.ResponseWriter, name string, s selection, page any) error {
-	c.render(w, http.StatusOK, name, s, page)
+// page is what a template is given.
+type page struct {
+	template string
+	// refresh is how often the browser fetches it again. Zero means never.
+	refresh   time.Duration
+	Selection selection
+	Content   any
+
+	// render sets the rest.
+	ReadOnly        bool
+	Running, Failed int // operations
+}
+
+// RefreshMillis is for the page's script.
+func (p page) RefreshMillis() int64 { return p.refresh.Milliseconds() }
+
+// With is the same page for a template that shows other content.
+func (p page) With(content any) page {
+	p.Content = content
+	return p
+}
+
+func refreshFor(l listing) time.Duration {
+	if l.Running {
+		return busyRefresh
+	}
+	return idleRefresh
+}
+
+func (c *Console) show(w http.ResponseWriter, p page) error {
+	c.render(w, http.StatusOK, p)
 	return nil
 }
 
-func (c *Console) render(w http.ResponseWriter, status int, name string, s selection, page any) {
+func (c *Console) render(w http.ResponseWriter, status int, p page) {
+	p.ReadOnly = c.config.ReadOnly
+	for _, o := range c.operationsOn("") {
+		if o.Running() {
+			p.Running++
+		} else if (o.Err != nil || o.Interrupted) && time.Since(o.Ended) < recentFailure {
+			p.Failed++
+		}
+	}
 	var html bytes.Buffer
-	err := templates.ExecuteTemplate(&html, name, struct {
-		Selection selection
-		ReadOnly  bool
-		Page      any
-	}{s, c.config.ReadOnly, page})
-	if err != nil {
+	if err := templates.ExecuteTemplate(&html, p.template, p); err != nil {
 		http.Error(w, err.Error(), http.StatusInternalServerError)
 		return
 	}
@@ -53,60 +89,4 @@ func sendAsset(w http.ResponseWriter, name string) error {
 	w.Header().Set("Content-Type", mime.TypeByExtension(path.Ext(name)))
 	_, _ = w.Write(content)
 	return nil
-}
-
-func number(n int) string { return textmessage.NewPrinter(language.English).Sprint(n) }
-
-func count(n int, unknown bool) string {
-	if unknown {
-		return "?"
-	}
-	return number(n)
-}
-
-func plural(n int, noun string) string {
-	if n != 1 {
-		noun += "s"
-	}
-	return number(n) + " " + noun
-}
-
-func size(bytes int) string {
-	switch {
-	case bytes < 1<<10:
-		return fmt.Sprintf("%d B", bytes)
-	case bytes < 1<<20:
-		return fmt.Sprintf("%.1f KiB", float64(bytes)/(1<<10))
-	}
-	return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20))
-}
-
-func ago(t time.Time) string {
-	switch age := time.Since(t); {
-	case t.IsZero():
-		return "unknown"
-	case age < 5*time.Second:
-		return "just now"
-	case age < time.Minute:
-		return fmt.Sprintf("%ds ago", age/time.Second)
-	case age < time.Hour:
-		return fmt.Sprintf("%dm ago", age/time.Minute)
-	case age < 2*span.Day:
-		return fmt.Sprintf("%dh ago", age/time.Hour)
-	default:
-		return fmt.Sprintf("%dd ago", age/span.Day)
-	}
-}
-
-func stamp(t time.Time) string {
-	if t.IsZero() {
-		return "at an unknown time"
-	}
-	return t.UTC().Format("2006-01-02 15:04:05 UTC")
-}
-
-// clip keeps a row small whatever a message holds.
-func clip(text string) string {
-	line, _, _ := strings.Cut(strings.TrimSpace(text), "\n")
-	return fmt.Sprintf("%.300s", line)
 }

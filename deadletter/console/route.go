@@ -6,12 +6,7 @@ import (
 	"fmt"
 	"net/http"
 	"slices"
-	"time"
-
-	"github.com/millpond-go/millpond/deadletter"
 )
-
-const statusTimeout = 5 * time.Second
 
 // refusal is an error that is the request's fault, or that has a status of its own.
 type refusal struct {
@@ -21,82 +16,68 @@ type refusal struct {
 
 func (r refusal) Error() string { return r.text }
 
-// view answers a request about one queue.
+// view answers a request about a selection.
 type view func(*Console, http.ResponseWriter, *http.Request, selection) error
 
 var (
-	reads = map[string]view{
+	// globalViews need no queue.
+	globalViews = map[string]view{"": (*Console).showOverview, "operations": (*Console).showOperations}
+	readViews   = map[string]view{
 		"": (*Console).showQueue, "flow": (*Console).showFlow, "again": (*Console).readAgain,
-		"message": (*Console).showMessage, "body": (*Console).sendBody, "job": (*Console).showJob,
-		string(replay): (*Console).confirm, string(purge): (*Console).confirm,
+		"message": (*Console).showMessage, "body": (*Console).sendBody, "operation": (*Console).showOperation,
+		replay.Name: (*Console).confirm, purge.Name: (*Console).confirm,
 	}
-	writes = map[string]view{string(replay): (*Console).startJob, string(purge): (*Console).startJob, "stop": (*Console).stopJob}
+	writeViews = map[string]view{
+		replay.Name: (*Console).startOperation, purge.Name: (*Console).startOperation, "stop": (*Console).stopOperation,
+	}
 )
 
 func (c *Console) route(w http.ResponseWriter, r *http.Request) {
-	if err := c.dispatch(w, r); err != nil {
+	s := parseSelection(r.URL.Query())
+	if err := c.dispatch(w, r, s); err != nil {
 		failure := refusal{http.StatusBadGateway, err.Error()}
 		errors.As(err, &failure)
-		c.render(w, failure.status, "error", selection{}, failure.text)
+		c.render(w, failure.status, page{template: "error", Selection: s, Content: failure.text})
 	}
 }
 
-func (c *Console) dispatch(w http.ResponseWriter, r *http.Request) error {
+func (c *Console) dispatch(w http.ResponseWriter, r *http.Request, s selection) error {
 	query := r.URL.Query()
-	name, views := query.Get("view"), reads
+	name, views := query.Get("view"), readViews
 	switch {
 	case r.Method == http.MethodPost:
-		views = writes
+		views = writeViews
 	case r.Method != http.MethodGet && r.Method != http.MethodHead:
 		w.Header().Set("Allow", "GET, HEAD, POST")
 		return refusal{http.StatusMethodNotAllowed, "The console takes only GET and POST."}
 	case query.Has("asset"):
 		return sendAsset(w, query.Get("asset"))
-	case name == "" && !query.Has("queue"):
-		return c.showOverview(w, r)
+	case s.Queue == "" && globalViews[name] != nil:
+		return globalViews[name](c, w, r, selection{})
 	}
 	switch {
-	case c.config.ReadOnly && writes[name] != nil:
+	case c.config.ReadOnly && writeViews[name] != nil:
 		return refusal{http.StatusForbidden, "This console is read-only."}
 	case views[name] == nil:
 		return refusal{http.StatusNotFound, "There is no such page."}
-	}
-	s, err := parseSelection(query)
-	if err != nil {
-		return err
-	}
-	if err := c.checkQueue(r.Context(), s.Queue); err != nil {
-		return err
+	case !c.serves(r.Context(), s.Queue):
+		return refusal{http.StatusNotFound, fmt.Sprintf("This console has no queue named %q.", s.Queue)}
 	}
 	return views[name](c, w, r, s)
 }
 
-func (c *Console) checkQueue(ctx context.Context, name string) error {
-	if slices.Contains(c.config.Queues, name) || c.jobOf(name) != nil {
-		return nil
+// serves reports whether a queue is one of the console's. While the queues cannot be listed,
+// any may be, and its page says what is wrong.
+func (c *Console) serves(ctx context.Context, queue string) bool {
+	if len(c.config.Queues) > 0 || queue == "" {
+		return slices.Contains(c.config.Queues, queue)
 	}
-	if len(c.config.Queues) == 0 {
-		status, err := c.status(ctx)
-		if _, found := find(status, name); err != nil || found || name == c.client.CatchAll() {
-			return err
-		}
+	if _, known := c.lastCounts().queue(queue); known || queue == c.client.CatchAll() || len(c.operationsOn(queue)) > 0 {
+		return true
 	}
-	return refusal{http.StatusNotFound, fmt.Sprintf("This console has no queue named %q.", name)}
-}
-
-func (c *Console) status(ctx context.Context) (deadletter.Status, error) {
-	ctx, cancel := context.WithTimeout(ctx, statusTimeout)
-	defer cancel()
-	return c.watcher.Status(ctx)
-}
-
-func find(status deadletter.Status, name string) (deadletter.QueueStatus, bool) {
-	for _, queue := range status.Queues {
-		if queue.Name == name {
-			return queue, true
-		}
-	}
-	return deadletter.QueueStatus{}, false
+	now := c.counts(ctx)
+	_, known := now.queue(queue)
+	return known || now.Err != nil
 }
 
 // redirect leaves the link relative. http.Redirect would resolve it against a stripped path.

@@ -1,7 +1,6 @@
 package console_test
 
 import (
-	"net/http"
 	"testing"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -45,13 +44,10 @@ func TestReplayWhatAPondParkedInATable(t *testing.T) {
 	r.Send(r.Queue, "a", "b")
 	r.Await(delivery.Parked, 2)
 
-	client, err := deadletter.Open(deadletter.Config{URL: s.URL, Store: table})
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, client.Close()) })
-	s.Client = client
+	s.Connect(deadletter.Config{URL: s.URL, Store: table})
 	root := s.Serve(console.Config{})
 	link := root + linkTo(t, await(t, root+"?queue="+r.Queue, "in the table", "2 messages"), "replay")
-	send(t, request(t, http.MethodPost, link, formOf(await(t, link, "Replay 2 messages?")).Encode()))
+	submit(t, link, formOf(await(t, link, "Replay 2 messages?")))
 	r.Await(delivery.Handled, 2)
 	await(t, root+"?queue="+r.Queue, "Nothing is parked")
 }

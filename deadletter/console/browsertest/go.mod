@@ -3,6 +3,7 @@ module github.com/millpond-go/millpond/deadletter/console/browsertest
 go 1.26.0
 
 require (
+	github.com/ThreeDotsLabs/watermill v1.5.3
 	github.com/chromedp/cdproto v0.162.7
 	github.com/chromedp/chromedp v0.25.0
 	github.com/millpond-go/millpond v0.0.0
@@ -12,7 +13,6 @@ require (
 
 require (
 	al.essio.dev/pkg/shellescape v1.6.0 // indirect
-	github.com/ThreeDotsLabs/watermill v1.5.3 // indirect
 	github.com/ThreeDotsLabs/watermill-amqp/v3 v3.0.2 // indirect
 	github.com/cenkalti/backoff/v3 v3.2.2 // indirect
 	github.com/cenkalti/backoff/v5 v5.0.3 // indirect

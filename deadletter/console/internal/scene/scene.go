@@ -2,6 +2,7 @@
 package scene
 
 import (
+	"cmp"
 	"log/slog"
 	"net/http"
 	"net/http/httptest"
@@ -44,10 +45,7 @@ func New(t testing.TB, queues ...string) *Scene {
 		s.Declare(topology.Queue{Name: queue})
 		s.Declare(Scheme.DLQ(queue))
 	}
-	var err error
-	s.Client, err = deadletter.Open(deadletter.Config{URL: s.URL, ManagementURL: testenv.ManagementURL(t)})
-	require.NoError(t, err)
-	t.Cleanup(func() { require.NoError(t, s.Client.Close()) })
+	s.Connect(deadletter.Config{URL: s.URL, ManagementURL: testenv.ManagementURL(t)})
 	return s
 }
 
@@ -72,31 +70,34 @@ func (s *Scene) Fill(queue string, n int, each func(i int) amqp091.Publishing) {
 	}
 }
 
-// Letter is a parked message. An empty UUID is made up.
-type Letter struct {
+// Parked is a parked message. An empty UUID is made up.
+type Parked struct {
 	UUID, Handler, Reason, Body string
 	Headers                     amqp091.Table
 	Age                         time.Duration
+	// Retries is 2 if it is zero.
+	Retries int
 }
 
-// Park puts n messages in a work queue's DLQ, as a pond would after two retries.
-func (s *Scene) Park(queue string, n int, each func(i int) Letter) {
+// Park puts n messages in a work queue's DLQ, as a pond would.
+func (s *Scene) Park(queue string, n int, each func(i int) Parked) {
 	s.t.Helper()
 	s.Fill(Scheme.DLQ(queue).Name, n, func(i int) amqp091.Publishing {
-		letter := each(i)
-		at := time.Now().Add(-letter.Age)
+		parked := each(i)
+		at := time.Now().Add(-parked.Age)
 		record := delivery.Record{
-			Queue: queue, Topic: queue, Handler: letter.Handler, Reason: letter.Reason,
-			Retries: 2, FirstFailed: at.Add(-11 * time.Second), LastFailed: at, Parked: at,
+			Queue: queue, Topic: queue, Handler: parked.Handler, Reason: parked.Reason,
+			Retries: cmp.Or(parked.Retries, 2), LastFailed: at, Parked: at,
 		}
-		for _, before := range []time.Duration{11 * time.Second, 10 * time.Second, 0} {
-			record.History = append(record.History, delivery.Failure{At: at.Add(-before), Error: letter.Reason})
+		for before := record.Retries; before >= 0; before-- {
+			record.History = append(record.History, delivery.Failure{At: at.Add(-time.Duration(before) * 10 * time.Second), Error: parked.Reason})
 		}
-		if letter.UUID == "" {
-			letter.UUID = uuid.NewString()
+		record.FirstFailed = record.History[0].At
+		if parked.UUID == "" {
+			parked.UUID = uuid.NewString()
 		}
-		p := wire.Copy(amqp091.Delivery{RoutingKey: queue, Headers: letter.Headers, Body: []byte(letter.Body)}, record)
-		p.Headers[amqp.DefaultMessageUUIDHeaderKey] = letter.UUID
+		p := wire.Copy(amqp091.Delivery{RoutingKey: queue, Headers: parked.Headers, Body: []byte(parked.Body)}, record)
+		p.Headers[amqp.DefaultMessageUUIDHeaderKey] = parked.UUID
 		return p
 	})
 }
@@ -107,18 +108,33 @@ func (s *Scene) AwaitDepth(queue string, n int) {
 	require.Eventually(s.t, func() bool { return testenv.Depth(s.t, s.URL, queue) == n }, rig.Patience, 5*rig.Tick, "%d in %s", n, queue)
 }
 
-// Serve mounts a console under a prefix, and returns its URL.
-func (s *Scene) Serve(config console.Config) string {
+// Connect gives the scene another client.
+func (s *Scene) Connect(config deadletter.Config) {
+	s.t.Helper()
+	client, err := deadletter.Open(config)
+	require.NoError(s.t, err)
+	s.t.Cleanup(func() { require.NoError(s.t, client.Close()) })
+	s.Client = client
+}
+
+// Console returns a console on the scene's client.
+func (s *Scene) Console(config console.Config) *console.Console {
 	s.t.Helper()
 	config.Logger = slog.New(slog.DiscardHandler)
 	c, err := console.New(s.Client, config)
 	require.NoError(s.t, err)
+	s.t.Cleanup(func() { require.NoError(s.t, c.Close()) })
+	return c
+}
+
+// Serve mounts a console under a prefix, and returns its URL.
+func (s *Scene) Serve(config console.Config) string { return s.Mount(s.Console(config)) }
+
+// Mount serves a handler under a prefix, and returns its URL.
+func (s *Scene) Mount(handler http.Handler) string {
 	mux := http.NewServeMux()
-	mux.Handle("/admin/pond/", http.StripPrefix("/admin/pond", c))
+	mux.Handle("/admin/pond/", http.StripPrefix("/admin/pond", handler))
 	server := httptest.NewServer(mux)
-	s.t.Cleanup(func() {
-		server.Close()
-		require.NoError(s.t, c.Close())
-	})
+	s.t.Cleanup(server.Close)
 	return server.URL + "/admin/pond/"
 }
