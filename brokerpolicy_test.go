@@ -15,13 +15,17 @@ import (
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/components/delay"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/prometheus/client_golang/prometheus"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/keepalive"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/metrics"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/topology"
@@ -131,6 +135,14 @@ func TestAPolicyThatComesLaterIsReportedAndStopsNothing(t *testing.T) {
 	assert.Zero(t, log.count("unchecked"))
 	r.Send(r.Queue, "still handled")
 	r.Await(delivery.Handled, 1)
+
+	client, err := deadletter.Open(deadletter.Config{URL: r.URL, ManagementURL: config.ManagementURL})
+	require.NoError(t, err)
+	defer client.Close()
+	registry := prometheus.NewRegistry()
+	registry.MustRegister(metrics.NewDepths(client, metrics.DepthConfig{Queues: []string{r.Queue}, Timeout: rig.Patience}))
+	assert.HTTPBodyContains(t, promhttp.HandlerFor(registry, promhttp.HandlerOpts{}).ServeHTTP, http.MethodGet, "/", nil,
+		`millpond_harmful_policies{queue="`+r.Queue+`"} 1`)
 }
 
 func TestWithoutTheAPIIdleQueuesDoNotExpire(t *testing.T) {
