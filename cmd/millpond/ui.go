@@ -24,10 +24,11 @@ func (a *app) uiCommand() *cobra.Command {
 		Long: `Serve the web console. With no QUEUE, the management API finds the queues.
 Off loopback it needs a password, in $` + passwordVariable + `.`,
 		Example: `  millpond ui orders payments
-  millpond ui --management-url http://localhost:15672 --read-only`,
+  millpond ui --management-url http://localhost:15672 --read-only
+  millpond ui --foreign billing_error`,
 		ValidArgsFunction: a.completeQueues,
 		RunE: func(cmd *cobra.Command, queues []string) error {
-			if len(queues) == 0 && a.config.ManagementURL == "" && !a.usesTable() {
+			if len(queues)+len(config.Foreign) == 0 && a.config.ManagementURL == "" && !a.usesTable() {
 				return usagef("%w with --management-url", deadletter.ErrNoManagement)
 			}
 			client, err := a.open(cmd.Context())
@@ -52,7 +53,8 @@ Off loopback it needs a password, in $` + passwordVariable + `.`,
 	flags.StringVar(&serve.Addr, "listen", "", "the `HOST:PORT` to listen on (default 127.0.0.1:8672)")
 	flags.StringVar(&serve.User, "user", "millpond", "the user `NAME` that goes with the password")
 	flags.StringSliceVar(&config.Hosts, "host", nil, "host `NAMES` to answer to, besides localhost and IP addresses")
-	flags.BoolVar(&config.ReadOnly, "read-only", false, "turn off replay and purge")
+	flags.BoolVar(&config.ReadOnly, "read-only", false, "turn off all that changes a queue or a message")
+	flags.StringArrayVar(&config.Foreign, "foreign", nil, "also show the `QUEUE` in which something else parks dead letters; may be repeated")
 	a.lookFlags(cmd)
 	return cmd
 }

@@ -2,6 +2,7 @@ package console
 
 import (
 	"context"
+	"slices"
 
 	"github.com/millpond-go/millpond/deadletter"
 )
@@ -23,6 +24,12 @@ var (
 			return source.Replay(ctx, r.filter, deadletter.ReplayOptions{Rate: r.Rate, OnProgress: onProgress})
 		},
 	}
+	edit = &action{
+		Name: "edit", Verb: "Edit", Doing: "Editing and replaying", Did: "Edited and replayed", Sends: true,
+		run: func(ctx context.Context, source *deadletter.Source, r request, onProgress func(deadletter.Progress)) (deadletter.Progress, error) {
+			return source.ReplayEdited(ctx, r.correction.original, r.correction.Edit, deadletter.ReplayOptions{OnProgress: onProgress})
+		},
+	}
 	purge = &action{
 		Name: "purge", Verb: "Delete", Doing: "Deleting", Did: "Deleted",
 		run: func(ctx context.Context, source *deadletter.Source, r request, onProgress func(deadletter.Progress)) (deadletter.Progress, error) {
@@ -33,4 +40,11 @@ var (
 	actions = map[string]*action{replay.Name: replay, purge.Name: purge}
 )
 
-func (c *Console) source(s selection) *deadletter.Source { return c.client.Source(s.Queue) }
+func (c *Console) source(s selection) *deadletter.Source {
+	if c.isForeign(s.Queue) {
+		return c.client.Foreign(s.Queue)
+	}
+	return c.client.Source(s.Queue)
+}
+
+func (c *Console) isForeign(queue string) bool { return slices.Contains(c.config.Foreign, queue) }

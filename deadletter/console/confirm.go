@@ -2,17 +2,11 @@ package console
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"fmt"
 	"maps"
-	"math"
 	"net/http"
 	"slices"
-	"strconv"
-	"strings"
 	"time"
 
-	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/display"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -51,11 +45,10 @@ func (c *Console) confirm(w http.ResponseWriter, r *http.Request, s selection) e
 	q := confirmation{Action: actions[r.URL.Query().Get("view")], Listing: c.list(r, s, c.counts(r.Context()))}
 	q.matches = q.Listing.Snapshot.matching(s)
 	operations := c.operationsOn(s.Queue)
+	q.Earlier = lastLike(operations, q.Action, s)
 	for _, o := range operations {
 		if o.Running() {
 			q.Running = append(q.Running, o)
-		} else if q.Earlier == nil && o.Action == q.Action && o.Selection.key() == s.key() {
-			q.Earlier = &o
 		}
 	}
 	if q.Listing.Running || q.Listing.Snapshot == nil || len(q.Running) > 0 {
@@ -65,6 +58,16 @@ func (c *Console) confirm(w http.ResponseWriter, r *http.Request, s selection) e
 	q.describe(s, operations)
 	// No refresh: the count must hold still while someone decides.
 	return c.show(w, page{template: "confirm", Selection: s, Content: q})
+}
+
+// lastLike is the latest operation that did the same to the same selection, or nil.
+func lastLike(operations []operation, a *action, s selection) *operation {
+	for _, o := range operations {
+		if !o.Running() && o.Action == a && o.Selection.key() == s.key() {
+			return &o
+		}
+	}
+	return nil
 }
 
 func (q *confirmation) describe(s selection, operations []operation) {
@@ -101,48 +104,4 @@ func rankDestinations(counts map[topology.Destination]int, total int) (ranked []
 	}
 	ranked = append(ranked, destinationCount{rest, "other destinations"}, destinationCount{nowhere, ""})
 	return slices.DeleteFunc(ranked, func(to destinationCount) bool { return to.Count == 0 })
-}
-
-// request is what a confirmation's form sends.
-type request struct {
-	// ID is the same whenever the same question is answered, in whichever tab.
-	ID        string
-	Action    *action
-	Selection selection
-	Count     int
-	Rate      float64 // zero for full speed
-
-	filter deadletter.Filter
-	asOf   time.Time
-}
-
-// parseRequest holds an operation to what was counted: the same span of time, no more messages, and none parked since.
-func parseRequest(r *http.Request, s selection) (request, error) {
-	req := request{Action: actions[r.URL.Query().Get("view")], Selection: s}
-	bad := func(field, want string) (request, error) {
-		return req, refusal{http.StatusBadRequest, fmt.Sprintf("The %s is %q; it must be %s.", field, r.PostFormValue(field), want)}
-	}
-	var err error
-	if req.Count, err = strconv.Atoi(r.PostFormValue("count")); err != nil || req.Count < 1 {
-		return bad("count", "a whole number from 1")
-	}
-	var counted time.Time
-	for field, t := range map[string]*time.Time{"asof": &req.asOf, "counted": &counted} {
-		if *t, err = time.Parse(time.RFC3339Nano, r.PostFormValue(field)); err != nil {
-			return bad(field, "a time in RFC 3339")
-		}
-	}
-	if req.filter, err = s.filter(counted); err != nil {
-		return req, refusal{http.StatusBadRequest, err.Error() + "."}
-	}
-	req.filter = req.filter.Confirmed(req.Count, req.asOf)
-	if req.Action.Sends && r.PostFormValue("full-speed") == "" {
-		if req.Rate, err = strconv.ParseFloat(r.PostFormValue("rate"), 64); err != nil || !(req.Rate > 0) || math.IsInf(req.Rate, 0) {
-			return bad("rate", "a number of messages per second, above 0")
-		}
-	}
-	// With the earlier operation in it, asking again after that one has ended is a new question.
-	question := []string{req.Action.Name, s.key(), strconv.Itoa(req.Count), r.PostFormValue("asof"), r.PostFormValue("earlier")}
-	req.ID = fmt.Sprintf("%.8x", sha256.Sum256([]byte(strings.Join(question, "\x00"))))
-	return req, nil
 }

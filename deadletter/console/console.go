@@ -21,6 +21,9 @@ type Config struct {
 	// Queues are the only work queues that the console shows or touches. Empty means all
 	// that the client can find, which takes the management API or a store.
 	Queues []string
+	// Foreign are queues that hold others' dead letters, such as the target of a dead-letter
+	// exchange or another framework's error queue. See [deadletter.Client.Foreign].
+	Foreign []string
 	// ReadOnly turns off all that changes a queue or a message.
 	ReadOnly bool
 	// Hosts are the host names that the console answers to, besides localhost and IP
@@ -39,7 +42,8 @@ type Console struct {
 	client  *deadletter.Client
 	config  Config
 	handler http.Handler
-	watcher *watch.Watcher
+	// The foreign queues are counted apart, as if they were work queues.
+	watcher, foreignWatcher *watch.Watcher
 
 	// Readings and operations outlive the request that starts them.
 	workCtx  context.Context
@@ -65,6 +69,15 @@ func New(client *deadletter.Client, config Config) (*Console, error) {
 			return nil, fmt.Errorf("console: entry %d of Queues is %w", i+1, err)
 		}
 	}
+	for i, queue := range config.Foreign {
+		if err := topology.CheckName(queue); err != nil {
+			return nil, fmt.Errorf("console: entry %d of Foreign is %w", i+1, err)
+		}
+		if slices.Contains(config.Queues, queue) {
+			return nil, fmt.Errorf("console: %q is in both Queues and Foreign; it is either a work queue or one of dead letters", queue)
+		}
+	}
+	config.Foreign = slices.Compact(slices.Sorted(slices.Values(config.Foreign)))
 	config.Queues = slices.Compact(slices.Sorted(slices.Values(config.Queues)))
 	config.Logger = cmp.Or(config.Logger, slog.Default())
 	if config.User == nil {
@@ -72,7 +85,8 @@ func New(client *deadletter.Client, config Config) (*Console, error) {
 	}
 	c := &Console{
 		client: client, config: config, readings: map[string]*reading{},
-		watcher: &watch.Watcher{Client: client, Queues: config.Queues, MaxAge: time.Second},
+		watcher:        &watch.Watcher{Client: client, Queues: config.Queues, MaxAge: time.Second},
+		foreignWatcher: &watch.Watcher{Client: client, Queues: config.Foreign, MaxAge: time.Second},
 	}
 	c.workCtx, c.stopWork = context.WithCancel(context.Background())
 	c.handler = guard(http.HandlerFunc(c.route), config.Hosts)

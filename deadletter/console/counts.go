@@ -21,8 +21,9 @@ var errNoAnswer = errors.New("the broker has not answered")
 // counts is the last status that could be had, and why there is no newer one.
 type counts struct {
 	deadletter.Status
-	At  time.Time // zero if there has been none
-	Err error
+	foreign []deadletter.QueueStatus
+	At      time.Time // zero if there has been none
+	Err     error
 
 	askedAt time.Time // of the oldest question that has no answer yet
 }
@@ -47,10 +48,14 @@ func (c *Console) counts(ctx context.Context) counts {
 
 func (c *Console) recount() {
 	status, err := c.watcher.Status(c.workCtx)
+	var foreign deadletter.Status
+	if len(c.config.Foreign) > 0 && (err == nil || errors.Is(err, deadletter.ErrNoManagement)) { // they may be all that it shows
+		foreign, err = c.foreignWatcher.Status(c.workCtx)
+	}
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.counted.Err, c.counted.askedAt = err, (time.Time{}); err == nil {
-		c.counted.Status, c.counted.At = status, time.Now()
+		c.counted.Status, c.counted.foreign, c.counted.At = status, foreign.Queues, time.Now()
 	}
 }
 
@@ -75,7 +80,7 @@ func (c counts) queue(name string) (deadletter.QueueStatus, bool) {
 // depth is how many messages a selection's source holds.
 type depth struct {
 	messages int
-	// at is when they were counted. It is zero if the count cannot be trusted, as while a reader holds some.
+	// at is the earliest that they may have been counted. It is zero if the count cannot be trusted, as while a reader holds some.
 	at time.Time
 }
 
@@ -84,7 +89,12 @@ func (c *Console) depthOf(now counts, s selection) depth {
 	if s.Queue == c.client.CatchAll() {
 		queue, known = deadletter.QueueStatus{DLQ: now.CatchAll}, true
 	}
-	d := depth{queue.DLQ.Messages, now.At}
+	for _, foreign := range now.foreign {
+		if foreign.Name == s.Queue {
+			queue, known = deadletter.QueueStatus{DLQ: foreign.Depth}, true
+		}
+	}
+	d := depth{queue.DLQ.Messages, now.At.Add(-countsLag)}
 	if queue.Stored > 0 {
 		d.messages = queue.Stored
 	}

@@ -18,7 +18,7 @@ var (
 	errNoMessageNamed = refusal{http.StatusBadRequest, "The link must name one message."}
 
 	unsafeInFileName = regexp.MustCompile(`[^\pL\pN_-]+`)
-	fileExtensions   = map[string]string{"JSON": ".json", "text": ".txt"}
+	fileExtensions   = map[string]string{"JSON": ".json", "text": ".txt", "gzip": ".gz", "deflate": ".deflate"}
 )
 
 // detail is all that a page shows of one message.
@@ -30,7 +30,7 @@ type detail struct {
 }
 
 func newDetail(m deadletter.Message) *detail {
-	return &detail{m, nameOf(m), display.FormatBody(m.Body), display.Properties(m, stamp), display.Headers(m)}
+	return &detail{m, nameOf(m), display.BodyOf(m), display.Properties(m, stamp), display.Headers(m)}
 }
 
 // HistoryCut reports that it failed more often than its history shows.
@@ -56,16 +56,34 @@ func (c *Console) showMessage(w http.ResponseWriter, r *http.Request, s selectio
 	return c.show(w, page{template: "message", Selection: s, refresh: refreshFor(content.Listing), Content: content})
 }
 
-// sendBody never lets a browser render the bytes, whatever type the message claims.
 func (c *Console) sendBody(w http.ResponseWriter, r *http.Request, s selection) error {
 	d, err := c.detailOf(r, s)
 	if err != nil {
 		return err
 	}
-	name := fmt.Sprintf("%.100s%s", unsafeInFileName.ReplaceAllString(d.Name, "_"), cmp.Or(fileExtensions[d.Content.Format], ".bin"))
+	extension := cmp.Or(fileExtensions[d.Content.Format], ".bin") + fileExtensions[d.Content.Compression]
+	return download(w, d, extension, d.Body)
+}
+
+// sendExport sends the whole message, as one line of an export file.
+func (c *Console) sendExport(w http.ResponseWriter, r *http.Request, s selection) error {
+	d, err := c.detailOf(r, s)
+	if err != nil {
+		return err
+	}
+	line, err := d.MarshalJSON()
+	if err != nil {
+		return err
+	}
+	return download(w, d, ".jsonl", append(line, '\n'))
+}
+
+// download never lets a browser render the bytes, whatever type the message claims.
+func download(w http.ResponseWriter, d *detail, extension string, content []byte) error {
+	name := fmt.Sprintf("%.100s%s", unsafeInFileName.ReplaceAllString(d.Name, "_"), extension)
 	w.Header().Set("Content-Type", "application/octet-stream")
 	w.Header().Set("Content-Disposition", mime.FormatMediaType("attachment", map[string]string{"filename": name}))
-	_, _ = w.Write(d.Body)
+	_, _ = w.Write(content)
 	return nil
 }
 

@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/confirm"
 )
 
 const maxOperations = 100
@@ -32,12 +33,16 @@ type operation struct {
 
 	progressed time.Time
 	replayed   replayedSet
+	ctx        context.Context
 	stop       context.CancelFunc
 	done       chan struct{}
 }
 
 // Running reports that it has not ended.
 func (o operation) Running() bool { return o.Ended.IsZero() }
+
+// Stopping reports that it has been told to stop, and is settling what it has in flight.
+func (o operation) Stopping() bool { return o.Running() && o.ctx.Err() != nil }
 
 // Link is the relative URL of a view of it.
 func (o operation) Link(view string) string {
@@ -49,6 +54,12 @@ func (c *Console) startOperation(w http.ResponseWriter, r *http.Request, s selec
 	if err != nil {
 		return err
 	}
+	return c.start(w, r, req)
+}
+
+// start leads to the operation that req asks for, which may have begun already.
+func (c *Console) start(w http.ResponseWriter, r *http.Request, req request) error {
+	s := req.Selection
 	o := &operation{request: req, User: clip(c.config.User(r)), Asked: time.Now(), done: make(chan struct{})}
 	c.mu.Lock()
 	defer c.mu.Unlock()
@@ -71,7 +82,7 @@ func (c *Console) startOperation(w http.ResponseWriter, r *http.Request, s selec
 		stop()
 		return err
 	}
-	o.stop = stop
+	o.ctx, o.stop = ctx, stop
 	c.operations = slices.Insert(c.operations, 0, o)
 	return redirect(w, o.Link("operation"))
 }
@@ -122,27 +133,22 @@ func (c *Console) runOperation(ctx context.Context, o *operation, earlier []*ope
 	update(func() { o.Started, o.progressed = time.Now(), time.Now() })
 	source := c.source(o.Selection)
 	var replayed replayedSet
-	if o.Action == replay {
+	if o.Action.Sends {
 		if counted == nil {
 			counted, _ = takeSnapshot(ctx, source, o.Selection, new(atomic.Int64)) // the replay meets the same error
 		}
 		replayed = newReplayedSet(counted.matching(o.Selection).Rows, o.asOf)
 	}
 	progress, err := o.Action.run(ctx, source, o.request, func(progress deadletter.Progress) {
-		update(func() {
-			if progress.Done > o.Progress.Done || ctx.Err() == nil {
-				o.progressed = time.Now()
-			}
-			o.Progress = progress
-		})
+		update(func() { o.Progress, o.progressed = progress, time.Now() })
 	})
 	logger.Info("millpond console: "+o.Action.Name+" ended", "done", progress.Done, "error", err)
 
 	stopped := errors.Is(err, context.Canceled)
+	interrupted, unremoved := errors.Is(err, confirm.ErrUnconfirmed), 0
 	if stopped || errors.Is(err, deadletter.ErrNotFound) { // the page tells of a shortfall
 		err = nil
 	}
-	interrupted, unremoved := stopped && o.Action.Sends && progress.Matched > progress.Done && o.stalled(), 0
 	if err != nil && progress.Matched > 0 {
 		update(func() { o.Progress, o.Err = progress, err })
 		interrupted, unremoved = checkAfterFailure(ctx, source, o.request, progress, err)
@@ -155,6 +161,7 @@ func (c *Console) runOperation(ctx context.Context, o *operation, earlier []*ope
 		if progress.Matched > 0 || err == nil {
 			c.dropSnapshots(o.Selection.Queue)
 		}
+		o.correction = nil // it may be large
 		o.stop()
 	})
 }

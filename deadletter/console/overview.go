@@ -66,7 +66,7 @@ func newQueueRow(queue deadletter.QueueStatus) queueRow {
 
 type overview struct {
 	Counts        counts
-	Rows          []queueRow
+	Rows, Foreign []queueRow
 	InTrouble     int
 	Delayed       int
 	Strays        int
@@ -81,6 +81,9 @@ func (c *Console) showOverview(w http.ResponseWriter, r *http.Request, _ selecti
 		if o.Rows = append(o.Rows, row); row.Conditions[0].Tone == bad {
 			o.InTrouble++
 		}
+	}
+	for _, queue := range o.Counts.foreign {
+		o.Foreign = append(o.Foreign, queueRow{QueueStatus: queue, Selection: selection{Queue: queue.Name}})
 	}
 	// By kind of trouble and then by name, which holds still while the counts move.
 	slices.SortStableFunc(o.Rows, func(a, b queueRow) int { return cmp.Compare(a.rank, b.rank) })

@@ -31,6 +31,14 @@ func newFlow(now counts, s selection) flow {
 	return f
 }
 
+// InRungs is how many messages wait for a delay that has no tier.
+func (f flow) InRungs() (n int) {
+	for _, rung := range f.Queue.Rungs {
+		n += rung.Messages
+	}
+	return n
+}
+
 // showFlow is a queue's counts alone, and so reads no message.
 func (c *Console) showFlow(w http.ResponseWriter, r *http.Request, s selection) error {
 	return c.show(w, page{template: "flow-page", Selection: s, refresh: idleRefresh, Content: newFlow(c.counts(r.Context()), s)})

@@ -107,7 +107,7 @@ func (r *reading) due(d depth, visited bool) bool {
 
 // startReading needs c.mu.
 func (c *Console) startReading(r *reading, s selection, d depth) {
-	if d.at.IsZero() || d.at.Sub(c.lastOperationEnd(s.Queue)) < countsLag {
+	if d.at.IsZero() || d.at.Before(c.lastOperationEnd(s.Queue)) {
 		d.messages = -1
 	}
 	done, found := make(chan struct{}), new(atomic.Int64)

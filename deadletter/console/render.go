@@ -37,8 +37,8 @@ type page struct {
 	Content   any
 
 	// render sets the rest.
-	ReadOnly        bool
-	Running, Failed int // operations
+	ReadOnly, Foreign bool
+	Running, Failed   int // operations
 }
 
 // RefreshMillis is for the page's script.
@@ -63,7 +63,7 @@ func (c *Console) show(w http.ResponseWriter, p page) error {
 }
 
 func (c *Console) render(w http.ResponseWriter, status int, p page) {
-	p.ReadOnly = c.config.ReadOnly
+	p.ReadOnly, p.Foreign = c.config.ReadOnly, c.isForeign(p.Selection.Queue)
 	for _, o := range c.operationsOn("") {
 		if o.Running() {
 			p.Running++

@@ -25,10 +25,11 @@ var (
 	readViews   = map[string]view{
 		"": (*Console).showQueue, "flow": (*Console).showFlow, "again": (*Console).readAgain,
 		"message": (*Console).showMessage, "body": (*Console).sendBody, "operation": (*Console).showOperation,
+		"export": (*Console).sendExport, edit.Name: (*Console).showEdit,
 		replay.Name: (*Console).confirm, purge.Name: (*Console).confirm,
 	}
 	writeViews = map[string]view{
-		replay.Name: (*Console).startOperation, purge.Name: (*Console).startOperation, "stop": (*Console).stopOperation,
+		edit.Name: (*Console).startEdit, replay.Name: (*Console).startOperation, purge.Name: (*Console).startOperation, "stop": (*Console).stopOperation,
 	}
 )
 
@@ -69,8 +70,8 @@ func (c *Console) dispatch(w http.ResponseWriter, r *http.Request, s selection) 
 // serves reports whether a queue is one of the console's. While the queues cannot be listed,
 // any may be, and its page says what is wrong.
 func (c *Console) serves(ctx context.Context, queue string) bool {
-	if len(c.config.Queues) > 0 || queue == "" {
-		return slices.Contains(c.config.Queues, queue)
+	if len(c.config.Queues) > 0 || queue == "" || c.isForeign(queue) {
+		return slices.Contains(c.config.Queues, queue) || c.isForeign(queue)
 	}
 	if _, known := c.lastCounts().queue(queue); known || queue == c.client.CatchAll() || len(c.operationsOn(queue)) > 0 {
 		return true

@@ -104,6 +104,14 @@ func (w window) follow(selector string) {
 	require.NoError(w.t, err)
 }
 
+// submitTwice is a double click on a slow link: the form is sent twice, and only the second answer is shown.
+func (w window) submitTwice(form, button string) {
+	w.t.Helper()
+	require.True(w.t, evaluate[bool](w, fmt.Sprintf(
+		`(form => fetch(form.action, {method: "POST", body: new URLSearchParams([...new FormData(form)].map(([name, value]) => [name, value.replaceAll("\n", "\r\n")]))}))(document.forms[%q]).then(r => r.ok)`, form)))
+	w.follow(button)
+}
+
 // back presses Back. A page from the browser's cache fires no load event to wait for.
 func (w window) back() {
 	w.t.Helper()

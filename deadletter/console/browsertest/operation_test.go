@@ -40,10 +40,9 @@ func TestConfirmingTwiceLeadsToTheOneOperation(t *testing.T) {
 	first.await("h1", "Delete 20 messages?")
 	second.await("h1", "Delete 20 messages?")
 
-	// A double click sends the form twice, and the browser shows only the second answer.
-	evaluate[bool](first, `(form => fetch(form.action, {method: "POST", body: new URLSearchParams(new FormData(form))}))(document.forms.confirm).then(r => r.ok)`)
+	first.submitTwice("confirm", "#confirm button")
+	second.follow("#confirm button")
 	for _, w := range []window{first, second} {
-		w.follow("#confirm button")
 		w.await("#operation", "Deleted 20 messages", "nothing new was started")
 	}
 	second.follow("#to-operations")
