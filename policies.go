@@ -18,6 +18,7 @@ import (
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
@@ -29,6 +30,7 @@ type Policies struct {
 	report func(Outcome)
 	inUse  atomic.Bool
 	logs   *logcount.Handler
+	orders *scheduler.Orders
 
 	mu      sync.Mutex
 	chains  map[string]*chain
@@ -40,14 +42,18 @@ type chain struct {
 	outsideIn []message.HandlerMiddleware
 	brake     *brake.Brake
 	discards  bool
+	order     *scheduler.Order
 }
+
+var alwaysPark, _ = poison.New(poison.Config{})
 
 // NewPolicies checks config's policies, and names the handler, field, value and fix of each fault.
 func NewPolicies(config Config) (*Policies, error) {
 	logs := logcount.New(cmp.Or(config.Logger, slog.Default()).Handler())
 	config.Logger = slog.New(logs)
 	p := &Policies{config: config, logs: logs, report: newReporter(config), chains: map[string]*chain{}, checked: map[string]bool{}}
-	if _, err := p.newChain("", config.Default); err != nil {
+	byDefault, err := p.newChain("", config.Default)
+	if err != nil {
 		return nil, fmt.Errorf("policy Default: %w", err)
 	}
 	var errs []error
@@ -60,6 +66,7 @@ func NewPolicies(config Config) (*Policies, error) {
 	if errs != nil {
 		return nil, errors.Join(errs...)
 	}
+	p.orders = newOrders(byDefault.order, p.chains)
 	return p, nil
 }
 
@@ -75,10 +82,15 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 	if _, hasExchange := p.config.AMQP.Queue.Arguments["x-dead-letter-exchange"]; policy.Poison.Action == poison.Reject && !hasExchange {
 		poisonErr = errors.New("Poison.Action is Reject, but AMQP.Queue.Arguments has no x-dead-letter-exchange; add it, or use poison.RejectTo where a broker policy or a subscriber's own config sets the exchange")
 	}
-	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr, timeoutErr); err != nil || policy.Skip {
+	parker := poisoner
+	if action := policy.Poison.Action; action == poison.Discard || action == poison.Requeue {
+		parker = alwaysPark
+	}
+	ordered, orderErr := order.New(policy.Order, handler, parker)
+	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr, orderErr, timeoutErr); err != nil || policy.Skip {
 		return &chain{}, err
 	}
-	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, p.skipCancelled(policy.Dedup, deduplicator), limitTime}, handlerBrake, policy.Poison.Action == poison.Discard}, nil
+	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, p.skipCancelled(policy.Dedup, deduplicator), limitTime}, handlerBrake, policy.Poison.Action == poison.Discard, ordered}, nil
 }
 
 func (p *Policies) chain(handler string) *chain {
@@ -135,8 +147,7 @@ func (p *Policies) Of(handler string) message.HandlerMiddleware {
 		return nil
 	}
 	if c.discards {
-		park, _ := poison.New(poison.Config{})
-		c = &chain{outsideIn: append([]message.HandlerMiddleware{park}, c.outsideIn[1:]...)}
+		c = &chain{outsideIn: append([]message.HandlerMiddleware{alwaysPark}, c.outsideIn[1:]...)}
 	}
 	return c.around
 }

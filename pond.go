@@ -14,6 +14,7 @@ import (
 	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/amqpconfig"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/rabbitmq"
 )
 
@@ -124,6 +125,9 @@ func (p *Pond) Adapt(config amqp.Config) (amqp.Config, error) {
 	if err != nil {
 		return amqp.Config{}, err
 	}
+	if orders := p.policies.Orders(); orders != nil && orders.Uniform {
+		return amqp.Config{}, fmt.Errorf("millpond: %w", scheduler.ErrSerialSubscriber)
+	}
 	p.subscribes.Store(true)
 	return prefixed(client.Adapt(config, p.policies.certainTiers()...))
 }
@@ -168,7 +172,7 @@ func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error
 	}
 	config := rabbitmq.Config{
 		Connection: connection, Scheme: p.config.Scheme, Logger: p.policies.Logger(),
-		OnOutcome: p.policies.Report, PolicyOf: p.policies.Of, Schedules: p.policies.Schedules,
+		OnOutcome: p.policies.Report, PolicyOf: p.policies.Of, Schedules: p.policies.Schedules, Orders: p.policies.Orders(),
 	}
 	if connection.AmqpURI == p.config.AMQP.Connection.AmqpURI {
 		config.FailoverURLs = p.config.FailoverURLs

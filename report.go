@@ -17,6 +17,8 @@ var logLevels = map[delivery.Kind]slog.Level{
 	delivery.PutOff:       slog.LevelWarn,
 	delivery.Requeued:     slog.LevelWarn,
 	delivery.Paused:       slog.LevelWarn,
+	delivery.OrderLost:    slog.LevelError,
+	delivery.Blocked:      slog.LevelInfo,
 	delivery.Parked:       slog.LevelError,
 	delivery.OutputParked: slog.LevelError,
 	delivery.Rejected:     slog.LevelError,

@@ -14,6 +14,7 @@ import (
 	"golang.org/x/time/rate"
 
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -181,7 +182,11 @@ func (r *replay) copyOf(m *Message) (confirm.Message, error) {
 		out.Publishing = m.Publishing
 		return out, wire.Check(out.Publishing, budget)
 	}
-	out.Publishing = wire.Copy(m.original(), delivery.Record{Queue: cmp.Or(r.options.To, m.Queue), Replayed: time.Now()})
+	record := delivery.Record{Queue: cmp.Or(r.options.To, m.Queue), Replayed: time.Now()}
+	if lookup := wire.Lookup(m.stored.Headers); record.Queue == m.Queue { // it keeps its place in its key's order
+		record.OrderKey, record.Ticket = lookup(header.OrderKey), lookup(header.Ticket)
+	}
+	out.Publishing = wire.Copy(m.original(), record)
 	if wire.Check(out.Publishing, budget) == nil {
 		return out, nil
 	}

@@ -14,7 +14,7 @@ type State string
 const (
 	Consuming    State = "consuming"
 	StandingBy   State = "standing_by"  // another instance has the queue to itself
-	Paused       State = "paused"       // by hand, by the brake, or while the dedup store is down
+	Paused       State = "paused"       // by hand, by the brake, or while a store is down
 	Reconnecting State = "reconnecting" // it has no channel to the broker
 	Stuck        State = "stuck"        // a call has long outlived its channel or its timeout
 )
@@ -32,6 +32,10 @@ type Subscription struct {
 	Since        time.Time
 	// Err is the reason for the state, if there is one.
 	Err error
+	// BlockedKeys is how many keys of an ordered queue have messages that wait, and BlockedSince
+	// is when the oldest was blocked. Only the instance that owns the queue knows.
+	BlockedKeys  int
+	BlockedSince time.Time
 }
 
 // Report is a pond's health at one moment.

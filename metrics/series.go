@@ -13,7 +13,7 @@ const overflow = "other"
 var kinds = []delivery.Kind{
 	delivery.Handled, delivery.Retried, delivery.Snoozed, delivery.PutOff, delivery.Duplicate,
 	delivery.Parked, delivery.Discarded, delivery.Rejected, delivery.Requeued, delivery.Interrupted,
-	delivery.OutputParked, delivery.Cancelled,
+	delivery.OutputParked, delivery.Cancelled, delivery.Blocked, delivery.OrderLost,
 }
 
 type pair struct{ handler, queue string }

@@ -47,7 +47,27 @@ func (c *channel) Cancel(context.Context, bool) (bool, error) {
 	return true, nil
 }
 
-func (c *channel) Close() { c.cancel(func(*fetched) bool { return true }) }
+func (c *channel) Close() {
+	c.cancel(func(*fetched) bool { return true })
+	defer c.pond.change(c.queue)()
+	if c.queue.owner == c {
+		c.queue.owner = nil
+	}
+}
+
+func (c *channel) Vacant(context.Context, bool) (bool, error) {
+	defer c.pond.change(c.queue)()
+	return c.queue.owner == nil && len(c.queue.consumers) == 0, nil
+}
+
+func (c *channel) Own(context.Context) error {
+	defer c.pond.change(c.queue)()
+	if c.queue.owner != nil {
+		return scheduler.ErrStandby
+	}
+	c.queue.owner = c
+	return nil
+}
 
 // cancel ends the consumer, and puts some of the channel's deliveries back in their places.
 func (c *channel) cancel(returns func(*fetched) bool) {
@@ -74,8 +94,8 @@ func (c *consumer) deliver(s stored) {
 	c.credit--
 	c.unacked[f] = struct{}{}
 	source := scheduler.Resume(c.queue.name, s.msg.Metadata.Get)
-	source.Redelivered = s.redelivered
-	c.session.Receive(scheduler.Arrival{Source: source, Fetched: f, Size: len(s.msg.Payload)})
+	source.Redelivered, source.Fingerprint = s.redelivered, s.sequence
+	c.session.Receive(scheduler.Arrival{Source: source, Fetched: f, Size: len(s.msg.Payload), HasID: s.msg.UUID != ""})
 }
 
 // fetched implements [scheduler.Fetched].
@@ -121,7 +141,7 @@ func (f *fetched) Delay(_ context.Context, wait scheduler.Wait, record delivery.
 }
 
 func (f *fetched) Park(_ context.Context, record delivery.Record) error {
-	f.consumer.pond.park(f.consumer.queue.name, f.Received(), record)
+	f.consumer.pond.park(f.consumer.queue.name, stored{msg: f.Received(), exchange: f.exchange, routingKey: f.routingKey}, record, false)
 	return nil
 }
 

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"slices"
 	"sync"
+	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -47,6 +48,9 @@ type Parked struct {
 	Message *message.Message
 	// Record has the reason, the handler, the retry count and the last failures.
 	delivery.Record
+
+	stored   stored
+	isOutput bool
 }
 
 // New checks config as [millpond.New] does. Config.AMQP may be left unset, and each topic is then a queue.
@@ -118,11 +122,29 @@ func (p *Pond) Parked(queue string) []Parked {
 	return slices.Clone(p.parked[queue])
 }
 
-func (p *Pond) park(queue string, msg *message.Message, record delivery.Record) {
+// Replay sends a work queue's parked messages back to it, each with a fresh budget of retries.
+// A parked output goes to where it was going, or stays if no queue takes it.
+func (p *Pond) Replay(queue string) {
+	p.mu.Lock()
+	q, parked := p.queues[queue], p.parked[queue]
+	delete(p.parked, queue)
+	p.mu.Unlock()
+	for _, m := range parked {
+		if !m.isOutput {
+			record := delivery.Record{Queue: queue, Replayed: time.Now(), OrderKey: m.OrderKey, Ticket: m.Ticket}
+			m.stored.msg = scheduler.WithRecord(clone(m.Message), record)
+			p.push(q, m.stored)
+		} else if p.route(m.stored) != nil {
+			p.park(queue, m.stored, m.Record, true)
+		}
+	}
+}
+
+func (p *Pond) park(queue string, s stored, record delivery.Record, isOutput bool) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	// Through the headers, so that a test sees the texts cut as they would be.
-	p.parked[queue] = append(p.parked[queue], Parked{Message: msg, Record: delivery.ReadRecord(record.Headers().Get)})
+	p.parked[queue] = append(p.parked[queue], Parked{s.msg, delivery.ReadRecord(record.Headers().Get), s, isOutput})
 }
 
 // Outcomes returns what has become of each delivery so far, in order.

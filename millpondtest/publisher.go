@@ -82,7 +82,7 @@ func (p publisher) send(topic string, msg *message.Message, s stored, wait time.
 		sub = d.Subscription
 	}
 	return sub.ParkOutput(topic, msg, err, func(record delivery.Record) error {
-		p.pond.park(sub.Queue, s.msg, record)
+		p.pond.park(sub.Queue, s, record, true)
 		return nil
 	})
 }

@@ -31,6 +31,7 @@ type queue struct {
 	ready        []stored
 	consumers    []*consumer // the next to be served comes first
 	singleActive bool
+	owner        *channel // of an ordered queue
 }
 
 type binding struct {

@@ -38,7 +38,7 @@ func (s *subscriber) Subscribe(ctx context.Context, topic string) (<-chan *messa
 		return nil, err
 	}
 	policies := s.pond.policies
-	sub := &scheduler.Subscription{Topic: topic, Queue: q.name, OnOutcome: policies.Report, PolicyOf: policies.Of, Logger: policies.Logger()}
+	sub := &scheduler.Subscription{Topic: topic, Queue: q.name, OnOutcome: policies.Report, PolicyOf: policies.Of, Orders: policies.Orders(), Logger: policies.Logger()}
 	return s.scheduler.Subscribe(ctx, sub, func(_ context.Context, session *scheduler.Session) (scheduler.Channel, error) {
 		return &channel{pond: s.pond, queue: q, amqp: s.amqp, session: session, unacked: map[*fetched]struct{}{}}, nil
 	}, func() {})

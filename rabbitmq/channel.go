@@ -8,6 +8,7 @@ import (
 	"strings"
 	"sync"
 	"sync/atomic"
+	"time"
 
 	"github.com/google/uuid"
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -17,6 +18,9 @@ import (
 	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
+// fillWait is time for the deliveries to arrive that the last acks made room for.
+const fillWait = 20 * time.Millisecond
+
 const raiseTimeout = "raise consumer_timeout in rabbitmq.conf, or consumer-timeout in the queue's policy, above the longest job"
 
 var errCancelled = fmt.Errorf("the broker cancelled the consumer: its queue was deleted or moved or, from RabbitMQ 4.3, %w (if so, %s)",
@@ -25,9 +29,12 @@ var errCancelled = fmt.Errorf("the broker cancelled the consumer: its queue was 
 // channel is a subscription's time on one AMQP channel. It implements [scheduler.Channel].
 type channel struct {
 	*subscription
-	conn     *amqp091.Connection
-	ch       *amqp091.Channel
-	session  *scheduler.Session
+	conn    *amqp091.Connection
+	ch      *amqp091.Channel
+	session *scheduler.Session
+	opened  time.Time
+	// closed ends once the channel has returned its deliveries.
+	closed   context.Context
 	acks     acker
 	crashes  crashCounter
 	suspects suspectRunner
@@ -49,10 +56,15 @@ type consumer struct {
 }
 
 func (s *subscription) newChannel(conn *amqp091.Connection, ch *amqp091.Channel, session *scheduler.Session) *channel {
-	c := &channel{subscription: s, conn: conn, ch: ch, session: session, acks: acker{channel: ch}}
+	c := &channel{subscription: s, conn: conn, ch: ch, session: session, opened: time.Now(), acks: acker{channel: ch}}
 	c.crashes.channel, c.suspects.channel, c.suspects.wake = c, c, make(chan struct{}, 1)
+	var markClosed context.CancelFunc
+	c.closed, markClosed = context.WithCancel(context.Background())
 	closed := ch.NotifyClose(make(chan *amqp091.Error, 1))
-	go func() { session.Lose(explainClose(cmp.Or(<-closed, amqp091.ErrClosed))) }()
+	go func() {
+		defer markClosed()
+		session.Lose(explainClose(cmp.Or(<-closed, amqp091.ErrClosed)))
+	}()
 	return c
 }
 
@@ -127,8 +139,10 @@ func (c *channel) receive(from *consumer, deliveries <-chan amqp091.Delivery) {
 // requeues a delivery that the cancel has overtaken, and before 4.0 that is to the back.
 func (c *channel) Cancel(ctx context.Context, keepOrder bool) (bool, error) {
 	defer c.acks.resume()
-	if full := c.acks.suspend(); keepOrder && !full {
-		return false, nil
+	for began := time.Now(); (!c.acks.suspend() || c.suspects.anyUnsettled()) && keepOrder; time.Sleep(time.Millisecond) {
+		if time.Since(began) > fillWait {
+			return false, nil
+		}
 	}
 	last := c.consumer
 	last.cancelled.Store(true)

@@ -43,6 +43,8 @@ type Config struct {
 	// PolicyOf, if set, returns a handler's middlewares, or nil. It lets their policy apply to a
 	// message that a middleware in front of them fails before any message has reached them.
 	PolicyOf func(handler string) message.HandlerMiddleware
+	// Orders is a pond's to set, where a handler is ordered by key.
+	Orders *scheduler.Orders
 	// Schedules, if set, returns for each delayed message the header by which it can be cancelled.
 	Schedules func(vhost, topic string, delayed []*message.Message) []string
 	// Logger hears of faults in the transport. Nil means slog.Default().

@@ -1,10 +1,9 @@
 package rabbitmq
 
 import (
-	"hash/maphash"
-
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/cespare/xxhash/v2"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/scheduler"
@@ -42,18 +41,23 @@ func sourceOf(d *amqp091.Delivery, queue string) scheduler.Source {
 	return source
 }
 
-var fingerprintSeed = maphash.MakeSeed()
-
-// fingerprint leaves out the headers that the broker changes between deliveries.
+// fingerprint leaves out the headers that the broker changes between deliveries. Order stores keep it.
 func fingerprint(d *amqp091.Delivery) uint64 {
-	sum := maphash.Bytes(fingerprintSeed, d.Body) + uint64(d.Timestamp.Unix()) +
-		maphash.Comparable(fingerprintSeed, [...]string{d.Exchange, d.RoutingKey, d.MessageId, d.CorrelationId, d.Type, d.ReplyTo})
+	sum := xxhash.Sum64(d.Body) + uint64(d.Timestamp.Unix()) + sumOf(d.Exchange, d.RoutingKey, d.MessageId, d.CorrelationId, d.Type, d.ReplyTo)
 	for name, value := range d.Headers {
 		if !wire.IsBrokers(name) {
-			sum += maphash.Comparable(fingerprintSeed, [...]string{name, wire.Text(value)})
+			sum += sumOf(name, wire.Text(value))
 		}
 	}
 	return sum
+}
+
+func sumOf(fields ...string) uint64 {
+	joined := make([]byte, 0, 256)
+	for _, field := range fields {
+		joined = append(append(joined, field...), 0)
+	}
+	return xxhash.Sum64(joined)
 }
 
 func (f *fetched) Decode() (*message.Message, error) {

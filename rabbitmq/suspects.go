@@ -97,6 +97,14 @@ func (r *suspectRunner) expect(f *fetched) {
 	}
 }
 
+// anyUnsettled reports a delivery on the channel that is not its consumer's.
+func (r *suspectRunner) anyUnsettled() bool {
+	for range r.unsettled.Range {
+		return true
+	}
+	return false
+}
+
 // run lasts as long as the session.
 func (r *suspectRunner) run() {
 	c, ctx := r.channel, r.channel.session.Context()

@@ -44,7 +44,12 @@ func Settings(config amqp.Config, concurrency, prefetch int, drainTimeout time.D
 	}
 	s := scheduler.Settings{
 		Concurrency: max(concurrency, 1), Prefetch: prefetch, DrainTimeout: cmp.Or(drainTimeout, defaultDrainTimeout),
-		DropNacked: config.Consume.NoRequeueOnNack,
+		DropNacked: config.Consume.NoRequeueOnNack, ExactPrefetch: prefetch > 0,
+	}
+	if config.Queue.Arguments["x-max-priority"] != nil {
+		s.Unordered = fmt.Errorf("%w on a priority queue, where messages overtake each other; remove x-max-priority, or Order", scheduler.ErrNoOrder)
+	} else if config.Queue.AutoDelete || config.Queue.Exclusive {
+		s.Unordered = fmt.Errorf("%w on an auto-delete or exclusive queue, which goes with its messages when its owner stops; use a durable queue", scheduler.ErrNoOrder)
 	}
 	switch {
 	case config.Queue.AutoDelete:

@@ -3,6 +3,7 @@ package behaviour
 import (
 	"context"
 	"errors"
+	"fmt"
 	"log/slog"
 	"slices"
 	"strconv"
@@ -84,11 +85,18 @@ func newConfig() millpond.Config {
 }
 
 func newService(t *testing.T, open transport, policy millpond.Policy, changes ...func(*amqp.Config)) *service {
+	return newServiceWith(t, open, func(config *millpond.Config) {
+		config.Default = policy
+		for _, change := range changes {
+			change(&config.AMQP)
+		}
+	})
+}
+
+func newServiceWith(t *testing.T, open transport, change func(*millpond.Config)) *service {
 	s, config := &service{t: t}, newConfig()
-	config.Default, config.OnOutcome = policy, s.outcomes.add
-	for _, change := range changes {
-		change(&config.AMQP)
-	}
+	config.OnOutcome = s.outcomes.add
+	change(&config)
 	var err error
 	s.pond, err = open(t, config)
 	require.NoError(t, err)
@@ -181,7 +189,11 @@ func (s *service) until(done func() bool) {
 	s.t.Helper()
 	for deadline := time.Now().Add(rig.Patience); !done(); time.Sleep(rig.Tick) {
 		if all := s.outcomes.all(); time.Now().After(deadline) {
-			require.Failf(s.t, "timed out", "of %d outcomes, the last were %+v", len(all), all[max(0, len(all)-5):])
+			var last []string
+			for _, o := range all[max(0, len(all)-10):] {
+				last = append(last, fmt.Sprint(o.Kind, " ", o.Err))
+			}
+			require.Failf(s.t, "timed out", "of %d outcomes, the last were %q; health is %+v", len(all), last, s.Health())
 		}
 	}
 }

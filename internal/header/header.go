@@ -1,5 +1,5 @@
 // Package header names the headers of a record, and bounds their texts. They are a stored
-// format, which docs/topology.md lists.
+// format, which docs/formats.md lists.
 package header
 
 import "strings"
@@ -18,6 +18,8 @@ const (
 	Parked      = "millpond-parked"
 	Replayed    = "millpond-replayed"
 	Schedule    = "millpond-schedule"
+	OrderKey    = "millpond-order-key"
+	Ticket      = "millpond-ticket"
 )
 
 // Cause starts the names of the cause stamp's headers.

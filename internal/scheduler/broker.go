@@ -19,9 +19,11 @@ type Source struct {
 	// Bounced marks a message that this queue gave up only moments ago. A poison action that
 	// routes back to its own queue would otherwise spin.
 	Bounced bool
+	// MovedBack marks a parked message that a shovel, say, has returned to its queue.
+	MovedBack bool
 	// Redelivered marks a message that was delivered before and left unsettled.
 	Redelivered bool
-	// Fingerprint is the same on each delivery of one stored message to this process.
+	// Fingerprint is the same on each delivery of one stored message. Order stores keep it.
 	Fingerprint uint64
 }
 
@@ -52,6 +54,8 @@ type Wait struct {
 	Delay time.Duration
 	// Listed marks a delay that a policy lists, which is worth a queue of its own.
 	Listed bool
+	// InPlace keeps the delivery, and holds up its queue, where the settler can.
+	InPlace bool
 	// OnConfirmed, if set, may be called once the broker has the copy, if the copy is not safe until later.
 	OnConfirmed func()
 }

@@ -166,8 +166,9 @@ func newPanicError(value any) error {
 
 // Fail applies the handler's policy to a failure that its middlewares did not see, by running
 // them around a handler that only fails. It returns what they leave undecided.
-func (d *Delivery) Fail(cause error) error {
-	policy := d.Subscription.policy()
+func (d *Delivery) Fail(cause error) error { return d.failUnder(d.Subscription.policy(), cause) }
+
+func (d *Delivery) failUnder(policy message.HandlerMiddleware, cause error) error {
 	if policy == nil {
 		return cause
 	}

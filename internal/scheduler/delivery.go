@@ -122,7 +122,9 @@ func (d *Delivery) Returning() bool { return d.settler.returning(d) }
 func (d *Delivery) Cancel(cause error) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
-	d.cancel(cause)
+	if d.cancel != nil {
+		d.cancel(cause)
+	}
 }
 
 // BeginStep keeps the delivery from being acked or copied until [Delivery.EndStep], so that

@@ -70,6 +70,7 @@ func (d *Delivery) Delay(kind delivery.Kind, cause error, wait Wait, record deli
 		return ErrInterrupted
 	}
 	record.Replayed = time.Time{}
+	wait.InPlace = d.msg != nil && kind != delivery.Requeued && d.Subscription.inPlace.Load()
 	d.fate = fate{kind, cause, &pendingCopy{record: record, wait: wait}}
 	return nil
 }

@@ -23,6 +23,8 @@ type held struct {
 	consumer      *consumer // nil for a suspect, which is fetched alone
 	decoded       *message.Message
 	ctx           deliveryContext
+	key           string // in an ordered queue
+	keyErr        error
 	// ended, if set, is closed once the delivery has been settled or left.
 	ended chan struct{}
 
@@ -30,6 +32,8 @@ type held struct {
 	inSlot      bool
 	awaitingAck time.Time // since when only a copy, or a wait, has kept it from its ack
 	remembered  *earlierCall
+	earlier     *earlierCall // to be consulted at its turn
+	place       place
 }
 
 func (session *Session) newHeld(a Arrival) *held {
@@ -42,7 +46,7 @@ func (session *Session) newHeld(a Arrival) *held {
 // renewed returns the delivery as it arrived.
 func (h *held) renewed() *held {
 	again := h.session.newHeld(Arrival{Source: h.Source, Fetched: h.fetched, Size: h.size, HasID: h.hasID, MustNotReturn: h.mustNotReturn})
-	again.consumer, again.Prepared = h.consumer, h.Prepared
+	again.consumer, again.Prepared, again.key, again.keyErr = h.consumer, h.Prepared, h.key, h.keyErr
 	return again
 }
 
@@ -62,6 +66,12 @@ func (h *held) run(d *Delivery, pass message.HandlerFunc, msg *message.Message) 
 	if isClosed(d.acked) && h.takeSlotAgain() != nil {
 		d.result, exited = ErrInterrupted, false
 		return nil, ErrInterrupted
+	}
+	if h.Subscription.Orders != nil {
+		if may, err := h.mayRunInOrder(); !may {
+			d.result, exited = err, false
+			return nil, err
+		}
 	}
 	outputs, err := pass(msg)
 	exited = false
@@ -87,8 +97,13 @@ func (s *scheduler) call(h *held) error {
 	if !h.decode() {
 		return h.divert(&h.Delivery)
 	}
+	if h.keyErr != nil && s.sub.policy() != nil {
+		return h.Fail(h.keyErr)
+	}
 	msg := h.decoded
+	h.mu.Lock()
 	h.ctx.Context, h.cancel = context.WithCancelCause(s.handlerCtx)
+	h.mu.Unlock()
 	defer h.cancel(nil)
 	h.ctx.delivery, h.acked, h.nacked = &h.Delivery, msg.Acked(), msg.Nacked()
 	msg.SetContext(&h.ctx)
@@ -102,11 +117,14 @@ func (s *scheduler) call(h *held) error {
 			s.markAwaitingAck(h, time.Now().Add(-longWait))
 		})
 	})
-	if h.msg != nil || verdict == nil || h.Returning() {
+	if h.msg != nil || h.Returning() || verdict == nil && s.sub.Orders == nil {
 		return verdict
 	}
 	if s.sub.names.Load() == nil {
 		s.sub.belongsTo(msg.Context())
+	}
+	if !h.session.checkOrder() || verdict == nil {
+		return verdict
 	}
 	if s.DropNacked && s.sub.policy() == nil {
 		return errDropped
@@ -139,10 +157,14 @@ func (s *scheduler) offer(h *held) bool {
 func (s *scheduler) settle(h *held, err error) {
 	err = h.decide(0, err)
 	if h.fate.kind == postponed && h.consumer != nil {
-		s.postpone(h)
+		s.postpone(h, s.sub.pauseBeforeNextTry())
 		return
 	}
 	h.discardPrepared()
+	if h.consumer != nil && h.waitsInPlace() {
+		s.postpone(h, h.beginWaitInPlace())
+		return
+	}
 	switch {
 	case h.fate.kind == postponed: // a suspect, which must not run in company
 		err = h.putOffInstead()
@@ -150,8 +172,18 @@ func (s *scheduler) settle(h *held, err error) {
 		// No middleware took it. A requeue would spin, and count toward a delivery limit.
 		err = h.PutOff(err)
 	}
+	if h.key != "" {
+		s.mu.Lock()
+		if k := h.place.key; k != nil {
+			k.decided(h, err)
+		}
+		if !h.inSlot { // or else its own worker starts the next
+			s.dispatch()
+		}
+		s.mu.Unlock()
+	}
 	h.whenStepsEnd(func() {
-		if h.fate.copy == nil {
+		if h.fate.copy == nil && (h.place.saved == nil || isClosed(h.place.saved)) {
 			s.finish(h, err)
 			return
 		}
@@ -164,10 +196,16 @@ func (s *scheduler) settle(h *held, err error) {
 
 func (s *scheduler) finish(h *held, err error) {
 	dropped := errors.Is(err, errDropped)
+	if h.fate.copy != nil && !h.awaitSaved() {
+		h.fate, err = fate{}, ErrInterrupted
+	}
 	acked := !dropped && h.carryOut(err) == nil
+	if acked && h.fate.copy != nil && h.place.key != nil {
+		s.update(func() { h.place.key.copied(h) })
+	}
 	if dropped {
 		h.fetched.Drop()
-	} else if acked {
+	} else if acked && h.awaitSaved() {
 		h.fetched.Ack()
 	}
 	s.update(func() {
@@ -176,6 +214,9 @@ func (s *scheduler) finish(h *held, err error) {
 		}
 		if h.consumer != nil && (acked || dropped) {
 			h.consumer.unacked--
+		}
+		if acked && s.recordsInPlace != nil {
+			delete(s.recordsInPlace, h.Fingerprint)
 		}
 		s.remove(h, acked)
 	})

@@ -47,17 +47,36 @@ func (session *Session) RunAlone(fetch func() (*Arrival, error)) (found bool, er
 
 	h := session.newHeld(*arrival)
 	h.ended, h.inSlot = make(chan struct{}), true
-	var isNew bool
-	s.update(func() {
-		s.started[h] = struct{}{}
-		isNew = !s.admitRedelivery(h)
-	})
-	if isNew {
-		s.settle(h, s.call(h))
+	if order := session.order.Load(); order != nil {
+		h.readKey(order)
 	}
-	s.update(func() { s.freeSlot(h) })
+	var runs bool
+	s.update(func() {
+		s.started[h], h.earlier = struct{}{}, s.earlierCallOf(h)
+		if s.session == session && session.isOrdered() {
+			runs = s.sequencer.admit(h) || s.takeBack(h)
+		} else {
+			runs = !s.admitRedelivery(h.earlier, h)
+		}
+		if !runs {
+			s.freeSlot(h)
+		}
+	})
+	if runs {
+		s.settle(h, s.call(h))
+		s.update(func() { s.freeSlot(h) })
+	}
 	<-h.ended
 	return true, nil
+}
+
+// takeBack reports whether a suspect has just been given its key's turn, and may run. It needs s.mu.
+func (s *scheduler) takeBack(h *held) bool {
+	if len(s.ready) == 0 || s.ready[0] != h {
+		return false
+	}
+	s.started[s.takeFirst()] = struct{}{}
+	return s.sequencer.admit(h)
 }
 
 // reserveSlot takes the next free slot, ahead of the deliveries in line.

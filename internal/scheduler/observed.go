@@ -67,8 +67,18 @@ func (o *observed) run(d *Delivery, pass message.HandlerFunc, msg *message.Messa
 			giveVerdict(msg, err)
 		}
 	}()
-	for outputs, _ = pass(msg); d.fate.kind == postponed; outputs, _ = pass(msg) {
-		if Sleep(ctx, d.Subscription.pauseBeforeNextTry()) != nil {
+	if d.Subscription.orderOfHandler() != nil { // it stays with the broker
+		d.Subscription.StoreDown(ErrSerialSubscriber)
+		<-ctx.Done()
+		d.result, exited = ErrInterrupted, false
+		return nil, nil
+	}
+	for outputs, _ = pass(msg); d.fate.kind == postponed || d.waitsInPlace(); outputs, _ = pass(msg) {
+		pause := d.Subscription.pauseBeforeNextTry()
+		if d.waitsInPlace() {
+			pause, d.fate, d.result = d.beginWaitInPlace(), fate{}, ErrInterrupted
+		}
+		if Sleep(ctx, pause) != nil {
 			break
 		}
 	}

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"sync/atomic"
 	"time"
 
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -18,15 +19,19 @@ type outage struct {
 }
 
 // StoreDown begins an outage, unless one has begun.
-func (s *Subscription) StoreDown(cause error) {
-	if now := time.Now(); s.outage.CompareAndSwap(nil, &outage{cause, now}) {
+func (s *Subscription) StoreDown(cause error) { s.beginOutage(&s.outage, cause) }
+
+// StoreUp ends any outage.
+func (s *Subscription) StoreUp() { s.endOutage(&s.outage) }
+
+func (s *Subscription) beginOutage(current *atomic.Pointer[outage], cause error) {
+	if now := time.Now(); current.CompareAndSwap(nil, &outage{cause, now}) {
 		s.outageChanged(delivery.Outcome{Kind: delivery.Paused, Err: cause, Started: now})
 	}
 }
 
-// StoreUp ends any outage.
-func (s *Subscription) StoreUp() {
-	if s.outage.Load() != nil && s.outage.Swap(nil) != nil {
+func (s *Subscription) endOutage(current *atomic.Pointer[outage]) {
+	if current.Load() != nil && current.Swap(nil) != nil {
 		s.outageChanged(delivery.Outcome{Kind: delivery.Resumed, Started: time.Now()})
 	}
 }

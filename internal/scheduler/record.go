@@ -23,7 +23,7 @@ func Resume(queue string, lookup func(name string) string) Source {
 	}
 	r := delivery.ReadRecord(lookup)
 	if !r.Parked.IsZero() {
-		return Source{Record: delivery.Record{Queue: queue, Schedule: r.Schedule}, Bounced: time.Since(r.Parked).Abs() < bounceWindow}
+		return Source{Record: delivery.Record{Queue: queue, Schedule: r.Schedule, OrderKey: r.OrderKey, Ticket: r.Ticket}, MovedBack: true, Bounced: time.Since(r.Parked).Abs() < bounceWindow}
 	}
 	return Source{Record: r}
 }

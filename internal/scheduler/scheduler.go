@@ -7,7 +7,11 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+
+	"github.com/millpond-go/millpond/middleware/delivery"
 )
+
+const maxRecordsInPlace = 1024
 
 // scheduler runs one subscription's held deliveries, across any number of reconnects.
 type scheduler struct {
@@ -33,13 +37,20 @@ type scheduler struct {
 	flow, brakeFlow     Flow
 	flowSince           time.Time
 	probe               *held           // the one call that may run while the flow is in doubt
-	backingOff          bool            // after a postponement
+	backoffs            int             // postponements that have yet to end
 	slotsWanted         []chan struct{} // by suspects
 	stoppedAt           time.Time
 	earlier, justBefore earlierCalls
 	justBeforeUntil     time.Time
 	pace                pace
 	status              status
+	recordsInPlace      map[uint64]delivery.Record // by fingerprint
+
+	id           string // as an owner
+	handlerKnown bool
+	lease        *lease
+	leaseEnded   chan struct{}
+	sequencer    *sequencer // as the last lease left it
 }
 
 // update makes a change under the lock, and then starts whatever that allows.
@@ -72,7 +83,10 @@ func wake(ch chan struct{}) {
 }
 
 func (s *scheduler) mayStart() bool {
-	return s.flow <= FlowOne && (s.probe == nil || !s.probes()) && !s.backingOff && s.session != nil && (!s.stopping() || s.mayFinish())
+	if s.session == nil || s.session.isOrdered() && (s.lease == nil || s.sub.orderOutage.Load() != nil || !s.lease.valid()) {
+		return false
+	}
+	return s.flow <= FlowOne && (s.probe == nil || !s.probes()) && s.backoffs == 0 && (!s.stopping() || s.mayFinish())
 }
 
 // mayFinish reports that a stopping subscription has time for another of the calls that it kept.
@@ -93,6 +107,22 @@ func (s *scheduler) next() *held {
 		s.busy++
 		return s.next()
 	}
+	h := s.takeFirst()
+	for h != nil && s.session.isOrdered() && !s.sequencer.admit(h) {
+		h = s.takeFirst()
+	}
+	if h == nil {
+		return nil
+	}
+	s.busy++
+	s.started[h], h.inSlot = struct{}{}, true
+	if s.probes() {
+		s.probe = h
+	}
+	return h
+}
+
+func (s *scheduler) takeFirst() *held {
 	line := &s.ready
 	if len(s.ready) == 0 && len(s.preparing) == 0 && !s.prepares() {
 		line = &s.fetched
@@ -103,11 +133,6 @@ func (s *scheduler) next() *held {
 	h := (*line)[0]
 	(*line)[0], *line = nil, (*line)[1:]
 	s.waitingBytes -= h.size
-	s.busy++
-	s.started[h], h.inSlot = struct{}{}, true
-	if s.probes() {
-		s.probe = h
-	}
 	return h
 }
 
@@ -119,11 +144,11 @@ func (s *scheduler) work(h *held) {
 			err = s.call(h)
 			s.group.gate.leave()
 		}
-		took := time.Since(began)
+		took, succeeded := time.Since(began), err == nil && !h.Resolved()
 		s.settle(h, err)
 
 		s.mu.Lock()
-		s.pace.noteCall(took, err == nil)
+		s.pace.noteCall(took, succeeded)
 		s.freeSlot(h)
 		h = s.next()
 		s.dispatch()
@@ -149,14 +174,28 @@ func (s *scheduler) markAwaitingAck(h *held, since time.Time) {
 	}
 }
 
+func (s *scheduler) unmarkAwaitingAck(h *held) {
+	if !h.awaitingAck.IsZero() {
+		h.awaitingAck = time.Time{}
+		s.awaitingAck--
+	}
+}
+
+// resume puts a delivery that was set aside at the front of the line.
+func (s *scheduler) resume(h *held) {
+	s.unmarkAwaitingAck(h)
+	s.enqueue(h, true)
+}
+
 // remove is the end of every delivery that has been started or set aside.
 func (s *scheduler) remove(h *held, acked bool) {
 	delete(s.started, h)
-	if !h.awaitingAck.IsZero() {
-		s.awaitingAck--
-	}
+	s.unmarkAwaitingAck(h)
 	if h.remembered != nil {
 		s.completeEarlierCall(h, acked)
+	}
+	if k := h.place.key; k != nil {
+		k.removed(h, acked)
 	}
 	if h.ended != nil {
 		close(h.ended)
@@ -167,7 +206,10 @@ func (s *scheduler) remove(h *held, acked bool) {
 func (session *Session) Receive(a Arrival) {
 	s, h := session.scheduler, session.newHeld(a)
 	session.delivered.Store(true)
-	early := a.Expired && h.earlyBy() > 0
+	early, order := a.Expired && h.earlyBy() > 0, session.order.Load()
+	if order != nil {
+		h.readKey(order)
+	}
 	s.update(func() {
 		if s.session != session {
 			return
@@ -175,8 +217,14 @@ func (session *Session) Receive(a Arrival) {
 		h.consumer, session.standby = session.consumer, false
 		h.consumer.unacked++
 		s.pace.largest = max(s.pace.largest, float64(h.size))
-		switch {
-		case s.admitRedelivery(h):
+		if record, waited := s.recordsInPlace[h.Fingerprint]; waited && h.Redelivered {
+			h.Record = record
+		}
+		switch call := s.earlierCallOf(h); {
+		case order != nil && (!early || h.divert != nil): // whatever becomes of it must follow its key's order
+			h.earlier = call
+			s.enqueue(h, false)
+		case s.admitRedelivery(call, h):
 		case h.divert != nil:
 			s.setAside(h, h.divert)
 		case early:
@@ -192,8 +240,7 @@ func (session *Session) Receive(a Arrival) {
 }
 
 // admitRedelivery reports whether this process has had the message before, and has dealt with that.
-func (s *scheduler) admitRedelivery(h *held) bool {
-	call := s.earlierCallOf(h)
+func (s *scheduler) admitRedelivery(call *earlierCall, h *held) bool {
 	switch {
 	case call == nil || !call.running && errors.Is(call.failure, errNotHandled) && h.consumer != nil:
 		return false
@@ -251,19 +298,27 @@ func (s *scheduler) leave(h *held) {
 }
 
 // postpone is called without s.mu, and before the delivery gives up its slot.
-func (s *scheduler) postpone(h *held) {
+func (s *scheduler) postpone(h *held, pause time.Duration) {
 	s.update(func() {
-		if !s.backingOff {
-			s.backingOff = true
-			time.AfterFunc(s.sub.pauseBeforeNextTry(), func() { s.update(func() { s.backingOff = false }) })
+		s.backoffs++
+		time.AfterFunc(pause, func() { s.update(func() { s.backoffs-- }) })
+		if h.Subscription.inPlace.Load() { // a pause or a reconnect must not start its retries again
+			if s.recordsInPlace == nil || len(s.recordsInPlace) >= maxRecordsInPlace {
+				s.recordsInPlace = map[uint64]delivery.Record{}
+			}
+			s.recordsInPlace[h.Fingerprint] = h.Record
 		}
 		s.requeue(h)
 	})
 }
 
 func (s *scheduler) requeue(h *held) {
+	again := h.renewed()
+	if k := h.place.key; k != nil {
+		k.current, again.place, h.place = again, h.place, place{}
+	}
 	s.remove(h, false)
-	s.enqueue(h.renewed(), true)
+	s.enqueue(again, true)
 }
 
 func (s *scheduler) waiting() []*held { return slices.Concat(s.ready, s.preparing, s.fetched) }
@@ -282,4 +337,10 @@ func (s *scheduler) takeWaiting(condition func(*held) bool, take func(*held)) {
 	}
 }
 
-func (s *scheduler) leaveWaiting() { s.takeWaiting(func(*held) bool { return true }, s.leave) }
+// leaveWaiting lets go of the deliveries that wait and meet the condition.
+func (s *scheduler) leaveWaiting(condition func(*held) bool) {
+	if s.lease != nil && s.lease.sequencer != nil {
+		s.lease.sequencer.leaveAll()
+	}
+	s.takeWaiting(condition, s.leave)
+}

@@ -21,16 +21,23 @@ type Session struct {
 	ctx       context.Context
 	end       context.CancelCauseFunc
 	delivered atomic.Bool
+	// order is set before it consumes, and checked against the handler's at the first call.
+	order        atomic.Pointer[Order]
+	orderChecked atomic.Bool
 
 	// The scheduler's lock guards the rest.
-	consumer *consumer
-	standby  bool
-	acks     []sentAck
-	ackCount int
+	consumer   *consumer
+	consumed   bool
+	standby    bool
+	mayConsume bool
+	acks       []sentAck
+	ackCount   int
 }
 
 // Context ends with the session.
 func (session *Session) Context() context.Context { return session.ctx }
+
+func (session *Session) isOrdered() bool { return session.order.Load() != nil }
 
 // Stopping reports that the subscription is closing.
 func (session *Session) Stopping() bool { return session.scheduler.stopping() }
@@ -66,7 +73,10 @@ func (s *scheduler) endSession(session *Session, cause error) {
 	}
 	s.session, s.status.linkErr = nil, cause
 	s.pace.overfull, s.pace.tooWideSince = false, time.Time{}
-	s.leaveWaiting()
+	s.leaveWaiting(func(*held) bool { return true })
+	if s.lease != nil {
+		s.lease.wanted = false
+	}
 	for h := range s.started {
 		if timedOut := errors.Is(cause, ErrConsumerTimeout); h.inSlot && (h.session == session || timedOut) {
 			s.watchForStuck(h, "its channel ended", timedOut)
@@ -76,7 +86,7 @@ func (s *scheduler) endSession(session *Session, cause error) {
 
 // openSession returns a session that is consuming, unless the flow forbids that.
 func (s *scheduler) openSession(ctx context.Context) (*Session, error) {
-	session := &Session{scheduler: s}
+	session := &Session{scheduler: s, mayConsume: s.sub.Orders == nil, standby: s.sub.Orders != nil}
 	session.ctx, session.end = context.WithCancelCause(s.handlerCtx)
 	var err error
 	if session.channel, err = s.open(ctx, session); err != nil {
@@ -86,7 +96,7 @@ func (s *scheduler) openSession(ctx context.Context) (*Session, error) {
 	}
 	var want int
 	s.update(func() { s.session, s.justBeforeUntil, want = session, time.Now().Add(keepJustBefore), s.wantedWindow() })
-	if want > 0 {
+	if want > 0 && s.sub.Orders == nil {
 		err = s.startConsumer(ctx, session, want)
 	}
 	if err != nil {
@@ -120,7 +130,7 @@ func (s *scheduler) run(session *Session, err error) {
 		}
 		session = nil
 		switch {
-		case s.stopping():
+		case s.stopping(), errors.Is(err, errOtherOrder):
 		case err == nil:
 			s.awaitFlow()
 		case errors.Is(err, ErrStandby):
@@ -141,7 +151,10 @@ func (s *scheduler) serve(session *Session) error {
 	ctx, cancel := context.WithCancel(session.ctx)
 	defer cancel()
 	defer context.AfterFunc(s.fetchCtx, cancel)()
-	err := s.steerWindow(ctx, session)
+	err := s.takeOver(ctx, session)
+	if err == nil {
+		err = s.steerWindow(ctx, session)
+	}
 	if session.ctx.Err() != nil {
 		return context.Cause(session.ctx) // it says more than a call that it cut short
 	}
@@ -171,7 +184,7 @@ func (s *scheduler) drain(session *Session) {
 		s.leaveUnfinishable()
 	})
 	// Each ack would fetch a message that another instance could be handling.
-	if session != nil && session.consumer != nil && s.Consumer == Replaceable && s.Concurrency > 1 {
+	if session != nil && session.consumer != nil && s.Consumer == Replaceable && !s.keepsOrder(session) {
 		ctx, cancel := context.WithTimeout(session.ctx, CloseGrace)
 		_, _ = s.cancelConsumer(ctx, session)
 		cancel()
@@ -189,7 +202,7 @@ func (s *scheduler) drain(session *Session) {
 
 // leaveUnfinishable keeps only the deliveries that another return would harm. It needs s.mu.
 func (s *scheduler) leaveUnfinishable() {
-	s.takeWaiting(func(h *held) bool { return !h.mustNotReturn || !s.mayFinish() }, s.leave)
+	s.leaveWaiting(func(h *held) bool { return !h.mustNotReturn || !s.mayFinish() })
 }
 
 func (s *scheduler) isIdle() bool {

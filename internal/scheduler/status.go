@@ -27,14 +27,16 @@ func (s *scheduler) refreshStatus() {
 }
 
 func (s *scheduler) currentState() (health.State, error) {
-	outage := s.sub.outage.Load()
+	outage, orderOutage := s.sub.outage.Load(), s.sub.orderOutage.Load()
 	switch {
 	case len(s.status.stuck) > 0:
 		if slices.Contains(slices.Collect(maps.Values(s.status.stuck)), health.ErrHung) {
 			return health.Stuck, health.ErrHung
 		}
 		return health.Stuck, errStuck
-	case s.session == nil && errors.Is(s.status.linkErr, ErrStandby), s.session != nil && s.session.standby:
+	case orderOutage != nil:
+		return health.Paused, orderOutage.cause
+	case s.session == nil && errors.Is(s.status.linkErr, ErrStandby), s.session != nil && s.session.standby && (s.session.mayConsume || s.flow == FlowFull):
 		return health.StandingBy, nil
 	case s.session == nil && s.status.linkErr != nil:
 		return health.Reconnecting, s.status.linkErr
@@ -53,7 +55,11 @@ func (s *scheduler) health() health.Subscription {
 	defer s.mu.Unlock()
 	s.refreshStatus()
 	state, err := s.currentState()
-	return health.Subscription{Handler: s.sub.Handler(), Topic: s.sub.Topic, Queue: s.sub.Queue, State: state, Since: s.status.since, Err: err}
+	report := health.Subscription{Handler: s.sub.Handler(), Topic: s.sub.Topic, Queue: s.sub.Queue, State: state, Since: s.status.since, Err: err}
+	if s.lease != nil && s.lease.sequencer != nil {
+		report.BlockedKeys, report.BlockedSince = len(s.lease.sequencer.blocked), s.lease.sequencer.oldestBlocked()
+	}
+	return report
 }
 
 // watchForStuck gives a call that should be over the time that a stop would give it, or twice

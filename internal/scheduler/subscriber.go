@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
+	"github.com/google/uuid"
 
 	"github.com/millpond-go/millpond/health"
 )
@@ -40,7 +41,12 @@ func (sb *Subscriber) Subscribe(ctx context.Context, sub *Subscription, open Ope
 	s := &scheduler{
 		Settings: sb.settings, sub: sub, group: sb.group, open: open, out: make(chan *message.Message),
 		wakeWindow: make(chan struct{}, 1), wakePreparer: make(chan struct{}, 1), started: map[*held]struct{}{},
-		status: status{stuck: map[*held]error{}},
+		status: status{stuck: map[*held]error{}}, id: uuid.NewString(), leaseEnded: make(chan struct{}),
+	}
+	close(s.leaseEnded)
+	if sub.Orders != nil && sub.Orders.Uniform && s.Unordered != nil && s.Consumer != Permanent {
+		ended()
+		return nil, s.Unordered
 	}
 	sub.scheduler = s
 	s.applyFlow()
@@ -92,6 +98,8 @@ func (sb *Subscriber) finish(s *scheduler, ended func()) {
 	}
 	s.sub.StoreUp() // an outage ends with its subscription
 	s.release()
+	s.awaitLease()
+	s.noteStore(nil)
 	ended()
 
 	g.mu.Lock()

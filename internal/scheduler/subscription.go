@@ -28,6 +28,8 @@ type Subscription struct {
 	// PolicyOf, if set, stands in for the handler's middlewares until a message has reached
 	// them. It returns nil for a handler that has none.
 	PolicyOf func(handler string) message.HandlerMiddleware
+	// Orders is nil unless some handler that the subscription may serve is ordered.
+	Orders *Orders
 	// Logger is slog.Default() if nil.
 	Logger *slog.Logger
 
@@ -36,6 +38,8 @@ type Subscription struct {
 	steps       atomic.Value // []*step, outermost first
 	wholePolicy atomic.Pointer[message.HandlerMiddleware]
 	outage      atomic.Pointer[outage]
+	orderOutage atomic.Pointer[outage]
+	inPlace     atomic.Bool
 	paused      atomic.Bool
 	// acksAreFinal is set while no middleware of ours is known to follow an ack.
 	acksAreFinal atomic.Bool

@@ -31,6 +31,12 @@ type Channel interface {
 	Cancel(ctx context.Context, keepOrder bool) (bool, error)
 	// Close returns every unacked delivery to the front of its queue.
 	Close()
+
+	// Vacant reports that the queue has no consumer and, with ordered, that no channel owns it.
+	Vacant(ctx context.Context, ordered bool) (bool, error)
+	// Own marks the queue as this channel's until it is closed, and passes operators' commands
+	// to [Session.Command]. It fails with [ErrStandby] if another channel has done so too.
+	Own(ctx context.Context) error
 }
 
 // Fetched is a message that the transport keeps unacked until it is told otherwise.
@@ -65,7 +71,11 @@ type Arrival struct {
 type Settings struct {
 	Concurrency int
 	// Prefetch is the window, or zero for one that follows the work.
-	Prefetch     int
+	Prefetch int
+	// ExactPrefetch says that the user asked for Prefetch, which a preset's count is not.
+	ExactPrefetch bool
+	// Unordered is why the queue cannot be ordered, if it cannot.
+	Unordered    error
 	DrainTimeout time.Duration
 	Consumer     ConsumerKind
 	// DropNacked drops a nacked message of a handler that has no policy.

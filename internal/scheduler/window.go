@@ -32,6 +32,7 @@ type consumer struct{ prefetch, unacked int }
 // pace is what is known of the work.
 type pace struct {
 	callTime    time.Duration // a moving average; zero until a call has ended
+	successTime time.Duration // the same, of those that succeeded
 	longestCall time.Duration // of those that succeeded
 	recent      float64       // calls ended within about the last windowHorizon
 	largest     float64       // of the recent bodies
@@ -50,6 +51,7 @@ func (p *pace) noteCall(took time.Duration, succeeded bool) {
 	p.recent++
 	if succeeded {
 		p.longestCall = max(p.longestCall, took)
+		p.successTime += (took - p.successTime) / 16
 	}
 }
 
@@ -130,12 +132,18 @@ func (s *scheduler) isTooNarrow(c *consumer, want int) bool {
 func (s *scheduler) isTooWide(c *consumer, want int) bool {
 	p := &s.pace
 	switch {
+	case s.Prefetch > 0 && c.prefetch > s.Prefetch: // as an ordered session's first can be
+		return true
 	case s.Prefetch > 0 || 4*(want-s.Concurrency) >= c.prefetch-s.Concurrency:
 		p.tooWideSince = time.Time{}
 	case p.tooWideSince.IsZero():
 		p.tooWideSince = time.Now()
 	}
 	return p.overfull || !p.tooWideSince.IsZero() && time.Since(p.tooWideSince) >= shrinkAfter
+}
+
+func (s *scheduler) isWindowFull() bool {
+	return s.session != nil && s.session.consumer != nil && s.session.consumer.unacked >= s.session.consumer.prefetch
 }
 
 // isClogged reports that deliveries which only await their acks are keeping new ones out.
@@ -154,7 +162,13 @@ func (s *scheduler) isClogged(c *consumer) bool {
 }
 
 // mayGiveBack is for a window that follows the work, which has several slots and so no order to keep.
-func (s *scheduler) mayGiveBack(h *held) bool { return s.Prefetch == 0 && !h.mustNotReturn }
+func (s *scheduler) mayGiveBack(h *held) bool {
+	return s.Prefetch == 0 && !h.mustNotReturn && !h.session.isOrdered()
+}
+
+func (s *scheduler) keepsOrder(session *Session) bool {
+	return s.Concurrency == 1 || session.isOrdered()
+}
 
 func (s *scheduler) giveBack(h *held) {
 	h.fetched.GiveBack()
@@ -176,6 +190,10 @@ func (s *scheduler) nextTick() <-chan time.Time {
 func (s *scheduler) steerWindow(ctx context.Context, session *Session) error {
 	for {
 		s.mu.Lock()
+		if s.session != session {
+			s.mu.Unlock()
+			return context.Cause(session.ctx)
+		}
 		s.pace.age()
 		want := s.wantedWindow()
 		change := s.nextChange(session.consumer, want)
@@ -191,9 +209,11 @@ func (s *scheduler) steerWindow(ctx context.Context, session *Session) error {
 			return nil
 		}
 		if change == replaceConsumer || change == cancelConsumer {
-			cancelled, err = s.cancelConsumer(ctx, session)
+			cancelled, err = s.cancelConsumer(session.ctx, session) // cut short by a stop, it would let acks overtake it
 		}
-		if change == startConsumer || change == replaceConsumer && cancelled {
+		if session.isOrdered() && change == startConsumer {
+			err = s.startOrderedConsumer(ctx, session, want)
+		} else if change == startConsumer || change == replaceConsumer && cancelled && !session.isOrdered() {
 			err = s.startConsumer(ctx, session, want)
 		}
 		if err != nil {
@@ -216,7 +236,7 @@ func (s *scheduler) startConsumer(ctx context.Context, session *Session, prefetc
 }
 
 func (s *scheduler) cancelConsumer(ctx context.Context, session *Session) (bool, error) {
-	cancelled, err := session.channel.Cancel(ctx, s.Concurrency == 1)
+	cancelled, err := session.channel.Cancel(ctx, s.keepsOrder(session))
 	if cancelled {
 		s.update(func() { session.consumer, s.pace.overfull, s.pace.tooWideSince = nil, false, time.Time{} })
 	}

@@ -4,13 +4,13 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
-	"strings"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
 	"github.com/millpond-go/millpond/internal/digest"
 	"github.com/millpond-go/millpond/internal/scheduler"
+	"github.com/millpond-go/millpond/internal/setting"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -112,8 +112,7 @@ func (k Key) MarshalText() ([]byte, error) {
 // UnmarshalText reads id-and-content, content, correlation-id, message-id or header:NAME. Spaces around
 // the parts don't matter, nor does the letter case of the first. Blank text is unset.
 func (k *Key) UnmarshalText(text []byte) error {
-	kind, header, hasHeader := strings.Cut(string(text), ":")
-	kind, header = strings.ToLower(strings.TrimSpace(kind)), strings.TrimSpace(header)
+	kind, header, hasHeader := setting.CutKind(string(text))
 	plain := kind == "" || kind == byIDAndContent || kind == byContent || kind == byCorrelationID || kind == byMessageID
 	if (plain && !hasHeader) || (kind == byHeader && header != "") {
 		*k = Key{kind: kind, header: header}

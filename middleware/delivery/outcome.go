@@ -15,6 +15,7 @@ const (
 	Retried     Kind = "retried"     // it failed and waits for a retry
 	Snoozed     Kind = "snoozed"     // the handler asked for it again later
 	PutOff      Kind = "put_off"     // it could not be handled or parked now; no retry is spent
+	Blocked     Kind = "blocked"     // it waits behind an earlier message of its key
 	Duplicate   Kind = "duplicate"   // it was handled before
 	Cancelled   Kind = "cancelled"   // it was a delayed message, and its publish has been cancelled
 	Parked      Kind = "parked"      // given up and kept: in the DLQ, a table or a topic
@@ -27,6 +28,10 @@ const (
 // OutputParked is about a message that a handler returned and that no queue took. The handler's
 // own message goes on to an outcome of its own.
 const OutputParked Kind = "output_parked"
+
+// OrderLost comes with no message. It is about a key that goes on without a message that has
+// vanished, or with one whose place is no longer known. Its error names the key.
+const OrderLost Kind = "order_lost"
 
 // These two come with no message. They are about a handler whose brake is engaged or whose dedup
 // store is down, or about a queue that is paused for every instance, and then name no handler.

@@ -43,6 +43,8 @@ type Record struct {
 	Replayed time.Time
 	// Schedule is set on a message that was published with a delay, so that it can be cancelled.
 	Schedule string
+	// OrderKey and Ticket are the message's place in an ordered queue, once its key has been blocked.
+	OrderKey, Ticket string
 }
 
 // Failure is one failed call of a handler.
@@ -64,6 +66,11 @@ func (r Record) Headers() message.Metadata {
 			headers[key] = t.UTC().Format(timeLayout)
 		}
 	}
+	setText := func(key, text string) {
+		if text != "" {
+			headers[key] = text
+		}
+	}
 	setCount(header.PutOffs, r.PutOffs)
 	setCount(header.Suspicions, r.Suspicions)
 	setTime(header.FirstFailed, r.FirstFailed)
@@ -71,9 +78,9 @@ func (r Record) Headers() message.Metadata {
 	setTime(header.Due, r.Due)
 	setTime(header.Parked, r.Parked)
 	setTime(header.Replayed, r.Replayed)
-	if r.Schedule != "" {
-		headers[header.Schedule] = r.Schedule
-	}
+	setText(header.Schedule, r.Schedule)
+	setText(header.OrderKey, r.OrderKey)
+	setText(header.Ticket, r.Ticket)
 	if history, err := json.Marshal(r.History); err == nil && len(r.History) > 0 {
 		headers[header.History] = string(history)
 	}
@@ -114,6 +121,8 @@ func ReadRecord(lookup func(key string) string) Record {
 		Parked:      instant(header.Parked),
 		Replayed:    instant(header.Replayed),
 		Schedule:    header.Clip(lookup(header.Schedule), maxNameText),
+		OrderKey:    header.Clip(lookup(header.OrderKey), maxNameText),
+		Ticket:      header.Clip(lookup(header.Ticket), maxNameText),
 	}
 	if !r.Parked.IsZero() {
 		r.Reason = lookup(middleware.ReasonForPoisonedKey)

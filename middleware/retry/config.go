@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"math"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/millpond-go/millpond/internal/setting"
@@ -24,10 +25,23 @@ type Config struct {
 	// MaxAge gives up rather than retry or snooze a message later than this after its first
 	// failure or snooze. Zero means no limit, as does [NoMaxAge].
 	MaxAge time.Duration `json:",omitzero" yaml:",omitempty"`
-	// Immediate is how many times a message is retried in place, with no delay, before its
+	// Immediate is how many times a message is retried at once before its
 	// first wait. These come on top of Backoff. Zero means none, as does [NoImmediate].
 	Immediate int `json:",omitzero" yaml:",omitempty"`
+	// Wait is where a message waits for its retry. Zero means [InBroker].
+	Wait Place `json:",omitzero" yaml:",omitempty"`
 }
+
+// Place is where a message waits. Its text form is its value.
+type Place string
+
+const (
+	// InBroker lets the queue go on while the message waits.
+	InBroker Place = "in-broker"
+	// InPlace keeps the message and holds up its queue, which so keeps its order at concurrency 1.
+	// The broker takes back a message that is kept for 30m, so an unset MaxAge means 25m.
+	InPlace Place = "in-place"
+)
 
 // These turn off what a policy would otherwise inherit.
 const (
@@ -40,8 +54,9 @@ const (
 var NoRules = []Rule{}
 
 const (
-	maxJitter    = 10
-	maxImmediate = 100
+	maxJitter     = 10
+	maxImmediate  = 100
+	maxAgeInPlace = 25 * time.Minute
 )
 
 // Rule gives the errors that When matches their own Backoff. [Never] sends them straight to poison.
@@ -74,11 +89,15 @@ func (c Config) Or(parent Config) Config {
 	c.Jitter = cmp.Or(c.Jitter, parent.Jitter)
 	c.MaxAge = cmp.Or(c.MaxAge, parent.MaxAge)
 	c.Immediate = cmp.Or(c.Immediate, parent.Immediate)
+	c.Wait = cmp.Or(c.Wait, parent.Wait)
 	return c
 }
 
 // Tiers returns the distinct delays that the policy lists, rules included.
 func (c Config) Tiers() []time.Duration {
+	if c.Wait == InPlace {
+		return nil
+	}
 	tiers := Tiers(orDefault(c.Backoff))
 	for _, rule := range c.Rules {
 		tiers = append(tiers, Tiers(rule.Backoff)...)
@@ -102,6 +121,8 @@ func (c Config) validate() error {
 	switch {
 	case !(c.Jitter >= 0 && c.Jitter <= maxJitter):
 		return fmt.Errorf("Retry.Jitter is %v; use a fraction from 0 to %d, such as 0.2", c.Jitter, maxJitter)
+	case c.Wait != "" && c.Wait != InBroker && c.Wait != InPlace:
+		return fmt.Errorf("Retry.Wait is %.40q; use %s or %s", c.Wait, InBroker, InPlace)
 	case c.MaxAge < 0:
 		return fmt.Errorf("Retry.MaxAge is %s; use a positive duration, or retry.NoMaxAge", c.MaxAge)
 	case c.Immediate != NoImmediate && (c.Immediate < 0 || c.Immediate > maxImmediate):
@@ -126,6 +147,7 @@ func (c *Config) UnmarshalYAML(decode func(any) error) error {
 		Jitter    setting.Optional[float64]
 		MaxAge    setting.Optional[time.Duration]
 		Immediate setting.Optional[int]
+		Wait      string
 	}
 	if err := decode(&text); err != nil {
 		return err
@@ -135,6 +157,7 @@ func (c *Config) UnmarshalYAML(decode func(any) error) error {
 		Jitter:    text.Jitter.Get(NoJitter),
 		MaxAge:    text.MaxAge.Get(NoMaxAge),
 		Immediate: text.Immediate.Get(NoImmediate),
+		Wait:      Place(strings.ToLower(strings.TrimSpace(text.Wait))),
 	}.Or(*c)
 	if text.Rules {
 		c.Rules = NoRules

@@ -10,6 +10,7 @@ package retry
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -35,16 +36,21 @@ func New(config Config) (message.HandlerMiddleware, error) {
 		return nil, err
 	}
 	config.Backoff = orDefault(config.Backoff)
+	if config.Wait == InPlace {
+		config.MaxAge = cmp.Or(config.MaxAge, maxAgeInPlace)
+	}
 	r := &retrier{Config: config, tiers: config.Tiers()}
 	return scheduler.Middleware(r.handle, func(sub *scheduler.Subscription) {
-		if sub.OnTiers != nil {
+		if config.Wait == InPlace {
+			sub.WaitInPlace()
+		} else if sub.OnTiers != nil {
 			sub.OnTiers(r.tiers)
 		}
 	}), nil
 }
 
 // Count returns the retry number of the call that ctx belongs to: 0 on the first call.
-// Retries in place do not raise it.
+// Immediate retries do not raise it.
 func Count(ctx context.Context) int {
 	if d := scheduler.From(ctx); d != nil {
 		return d.Record.Retries
@@ -61,10 +67,10 @@ func (r *retrier) handle(d *scheduler.Delivery, next message.HandlerFunc, msg *m
 	if r.Immediate <= 0 || d.Record.Retries > 0 {
 		return d.Try(next, msg, r)
 	}
-	return d.Try(func(msg *message.Message) ([]*message.Message, error) { return r.repeatInPlace(d, next, msg) }, msg, r)
+	return d.Try(func(msg *message.Message) ([]*message.Message, error) { return r.repeatAtOnce(d, next, msg) }, msg, r)
 }
 
-func (r *retrier) repeatInPlace(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+func (r *retrier) repeatAtOnce(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
 	for left := r.Immediate; ; left-- {
 		attempt := msg
 		if left > 0 {

@@ -1,0 +1,170 @@
+package scheduler
+
+import (
+	"fmt"
+	"maps"
+	"slices"
+	"time"
+
+	"github.com/millpond-go/millpond/internal/span"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// A message that is not its key's first waits in the broker until its turn is expected. Copies
+// return a little out of order, so one whose turn is near waits in memory.
+const (
+	nearResume = 250 * time.Millisecond
+	nearTurn   = time.Second
+	// minPace is as close together as the ladder returns copies without falling behind.
+	minPace = 250 * time.Microsecond
+
+	// In memory it waits long only behind running calls, and while it keeps no other key out of the window.
+	shortHold = time.Second
+	longHold  = 5 * time.Minute
+)
+
+// pace errs on the short side: a copy that is early waits again, and one that is late stalls its key.
+func (q *sequencer) pace() time.Duration { return max(minPace, q.scheduler.pace.successTime*9/10) }
+
+// untilResume grows while the first is overdue, so that the others come back less and less often.
+func (k *keyState) untilResume() time.Duration {
+	if k.overdueSince.IsZero() {
+		return max(0, time.Until(k.book.Resume))
+	}
+	return min(time.Since(k.overdueSince), max(time.Second, time.Until(k.expected.Add(k.sequencer.LostAfter))))
+}
+
+func (k *keyState) untilTurn(number uint64) time.Duration {
+	before := float64(number) - float64(k.book.Next)
+	return time.Duration(min(max(0, before)*float64(k.sequencer.pace()), float64(span.Day)))
+}
+
+// isNear reports whether the message with this number, which it may not have yet, should wait in memory.
+func (k *keyState) isNear(number uint64) bool {
+	s, b := k.sequencer.scheduler, k.book
+	switch {
+	case b.Parked || number-b.Next >= maxAwaitingAck:
+		return false
+	case k.current != nil:
+		return true
+	case s.awaitingAck >= maxAwaitingAck || s.Consumer != Replaceable && s.isWindowFull(): // the first could not come
+		return false
+	case number > b.Last && time.Since(b.Resume) > nearResume: // the first may be behind a backlog
+		return false
+	}
+	return k.untilResume() < nearResume && k.untilTurn(number) < nearTurn
+}
+
+// noteOutOfTurn gives up on the key's first message once a copy that was due long after it has
+// come through the same queue. The clock alone could not tell a lost message from a backlog.
+func (k *keyState) noteOutOfTurn(h *held) {
+	b, number := k.book, h.place.number
+	if !h.Record.Replayed.IsZero() || h.MovedBack { // the others may be on their way
+		b.Parked = false
+		if k.current == nil && time.Now().After(b.Resume) {
+			k.moved(time.Now())
+		}
+		k.changed()
+	}
+	if k.see(number); k.overdueSince.IsZero() && k.current == nil && h.Record.Due.After(b.Resume) && time.Now().After(b.Resume) {
+		k.overdueSince = time.Now()
+	}
+	deadline := k.expected.Add(k.sequencer.LostAfter)
+	switch due := h.Record.Due; {
+	case number == b.Next || k.current != nil || b.Parked || due.Before(deadline) || due.After(time.Now()):
+	case b.Next <= b.LastParked: // the replay has left it out
+		b.Parked = true
+		k.changed()
+	default:
+		for number := range k.ticketed {
+			k.see(number)
+		}
+		k.reportLost(fmt.Errorf("it goes on without its first message, which is more than %s overdue", span.Format(k.sequencer.LostAfter)))
+		k.giveUp(b.Next, k.lowestSeen-1)
+	}
+}
+
+func (k *keyState) see(number uint64) {
+	if number > k.book.Next && (k.lowestSeen == 0 || number < k.lowestSeen) {
+		k.lowestSeen = number
+	}
+}
+
+// sendAway has a ticketed delivery wait in the broker, or parks it behind its key's first.
+func (k *keyState) sendAway(h *held) {
+	q, b := k.sequencer, k.book
+	k.see(h.place.number)
+	q.scheduler.pace.recent++
+	if b.Parked {
+		reason := fmt.Errorf("parked behind an earlier message of its key, which failed with: %s", b.Error)
+		q.scheduler.setAside(h, func(d *Delivery) error {
+			d.Record.Reason = reason.Error()
+			return d.failUnder(q.Park, reason)
+		})
+		return
+	}
+	wait := Wait{Delay: min(max(k.untilResume()+k.untilTurn(h.place.number), 10*time.Millisecond), span.Max)}
+	q.scheduler.setAside(h, func(d *Delivery) error { return d.Delay(delivery.Blocked, nil, wait, d.Record) })
+}
+
+// maySendAway is false once a delivery may be returning unticketed, which must not be overtaken.
+func (k *keyState) maySendAway() bool {
+	s := k.sequencer.scheduler
+	return s.session != nil && !s.stopping()
+}
+
+func (k *keyState) sendFreshAway() {
+	fresh := k.fresh
+	if !k.maySendAway() || len(fresh) == 0 {
+		return
+	}
+	k.issueToAll()
+	for _, h := range fresh {
+		delete(k.ticketed, h.place.number)
+		k.sendAway(h)
+	}
+}
+
+func (k *keyState) sendAllAway() {
+	if !k.maySendAway() {
+		return
+	}
+	for _, number := range slices.Sorted(maps.Keys(k.ticketed)) {
+		if k.current != nil || number != k.book.Next {
+			k.sendAway(k.ticketed[number])
+			delete(k.ticketed, number)
+		}
+	}
+	k.sendFreshAway()
+}
+
+func (k *keyState) takeAll() []*held {
+	all := slices.AppendSeq(k.fresh, maps.Values(k.ticketed))
+	k.fresh, k.ticketed = nil, nil
+	return all
+}
+
+// sendOverdueAway keeps the deliveries in memory from holding up other keys, or outlasting the consumer timeout.
+func (q *sequencer) sendOverdueAway() {
+	s := q.scheduler
+	clogged := s.isWindowFull() && s.busy < s.Concurrency && s.mayStart()
+	for k := range q.crowded {
+		limit := longHold
+		if clogged || k.current == nil {
+			limit = shortHold
+		}
+		if k.heldFor(limit) {
+			k.sendAllAway()
+			k.giveTurn()
+		}
+	}
+}
+
+func (k *keyState) heldFor(limit time.Duration) bool {
+	for _, h := range k.ticketed {
+		if time.Since(h.awaitingAck) >= limit {
+			return true
+		}
+	}
+	return len(k.fresh) > 0 && time.Since(k.fresh[0].awaitingAck) >= limit
+}

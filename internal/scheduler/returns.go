@@ -1,0 +1,55 @@
+package scheduler
+
+import "context"
+
+// A quorum queue puts a closed channel's deliveries back in order only within limits: those of each
+// consumer stay together, and they go behind any that were returned before and not fetched again.
+// So an ordered session first fetches all that the last can have returned, and when it changes
+// its consumer, what the old one still has takes tickets.
+
+// startOrderedConsumer does nothing yet if the old consumer has a delivery that is about to be acked.
+func (s *scheduler) startOrderedConsumer(ctx context.Context, session *Session, prefetch int) error {
+	var saved chan struct{}
+	s.update(func() {
+		if s.session != session || s.stopping() || s.sequencer == nil || len(s.waiting()) > 0 {
+			return
+		}
+		q, unacked := s.sequencer, 0
+		for h := range s.started {
+			if h.session != session {
+				continue
+			}
+			if k := h.place.key; k != nil && h.place.number == 0 {
+				if k.issueToAll(); h.place.number == 0 {
+					return
+				}
+			}
+			unacked++
+		}
+		if !session.consumed {
+			prefetch = max(prefetch, q.window)
+		}
+		session.consumed, saved = true, q.setWindow(unacked+prefetch)
+	})
+	if saved == nil {
+		return nil
+	}
+	select {
+	case <-saved:
+		return s.startConsumer(ctx, session, prefetch)
+	case <-ctx.Done():
+		return context.Cause(ctx)
+	}
+}
+
+// issueToAll gives tickets to the key's deliveries in memory, which stay there.
+func (k *keyState) issueToAll() {
+	if h := k.current; h != nil && h.place.number == 0 && h.session == k.sequencer.scheduler.session {
+		k.issue(h)
+	}
+	for _, h := range k.fresh {
+		k.issue(h)
+		k.keepTicketed(h)
+	}
+	k.fresh = nil
+}
