@@ -91,7 +91,10 @@ func (s *scheduler) mayStart() bool {
 
 // mayFinish reports that a stopping subscription has time for another of the calls that it kept.
 func (s *scheduler) mayFinish() bool {
-	return !s.stoppedAt.IsZero() && s.flow == FlowFull && !s.probes() && time.Since(s.stoppedAt)+2*s.pace.callTime < s.DrainTimeout
+	if s.stoppedAt.IsZero() {
+		s.stoppedAt = time.Now()
+	}
+	return s.flow == FlowFull && !s.probes() && time.Since(s.stoppedAt)+2*s.pace.callTime < s.DrainTimeout
 }
 
 func (s *scheduler) probes() bool { return s.flow == FlowOne || s.sub.outage.Load() != nil }
@@ -216,6 +219,9 @@ func (session *Session) Receive(a Arrival) {
 		}
 		h.consumer, session.standby = session.consumer, false
 		h.consumer.unacked++
+		if session.moreMayFollow = (time.Time{}); h.mustNotReturn {
+			session.moreMayFollow = time.Now().Add(followWithin)
+		}
 		s.pace.largest = max(s.pace.largest, float64(h.size))
 		if record, waited := s.recordsInPlace[h.Fingerprint]; waited && h.Redelivered {
 			h.Record = record
@@ -269,7 +275,7 @@ func (s *scheduler) admitAfter(call *earlierCall, h *held) {
 
 // enqueue puts a delivery in line, unless it is on its way back to the queue.
 func (s *scheduler) enqueue(h *held, first bool) {
-	if s.session != h.session || s.stopping() {
+	if s.session != h.session || s.stopping() && (first || !h.mustNotReturn || !s.mayFinish()) {
 		s.leave(h)
 		return
 	}

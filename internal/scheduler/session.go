@@ -10,6 +10,7 @@ import (
 const (
 	minReopenPause = 100 * time.Millisecond
 	maxReopenPause = 5 * time.Second
+	followWithin   = time.Second
 	standbyPause   = 500 * time.Millisecond
 )
 
@@ -26,12 +27,14 @@ type Session struct {
 	orderChecked atomic.Bool
 
 	// The scheduler's lock guards the rest.
-	consumer   *consumer
-	consumed   bool
-	standby    bool
-	mayConsume bool
-	acks       []sentAck
-	ackCount   int
+	consumer *consumer
+	// moreMayFollow is until when a stop waits for deliveries like the last, which must not be returned.
+	moreMayFollow time.Time
+	consumed      bool
+	standby       bool
+	mayConsume    bool
+	acks          []sentAck
+	ackCount      int
 }
 
 // Context ends with the session.
@@ -179,10 +182,7 @@ func (s *scheduler) awaitFlow() {
 // drain keeps the channel open for the acks of running calls. Closing it then returns whatever
 // is left to the front of the queue, and only then hands a sole consumer's queue over.
 func (s *scheduler) drain(session *Session) {
-	s.update(func() {
-		s.stoppedAt = time.Now()
-		s.leaveUnfinishable()
-	})
+	s.update(s.leaveUnfinishable)
 	// Each ack would fetch a message that another instance could be handling.
 	if session != nil && session.consumer != nil && s.Consumer == Replaceable && !s.keepsOrder(session) {
 		ctx, cancel := context.WithTimeout(session.ctx, CloseGrace)
@@ -192,6 +192,7 @@ func (s *scheduler) drain(session *Session) {
 	for !s.isIdle() && s.abandonCtx.Err() == nil {
 		select {
 		case <-s.wakeWindow:
+		case <-time.After(busyTick):
 		case <-s.abandonCtx.Done():
 		}
 	}
@@ -202,12 +203,13 @@ func (s *scheduler) drain(session *Session) {
 
 // leaveUnfinishable keeps only the deliveries that another return would harm. It needs s.mu.
 func (s *scheduler) leaveUnfinishable() {
-	s.leaveWaiting(func(h *held) bool { return !h.mustNotReturn || !s.mayFinish() })
+	mayFinish := s.mayFinish()
+	s.leaveWaiting(func(h *held) bool { return !h.mustNotReturn || !mayFinish })
 }
 
 func (s *scheduler) isIdle() bool {
 	s.mu.Lock()
 	defer s.mu.Unlock()
 	s.leaveUnfinishable()
-	return s.busy+len(s.started)+len(s.waiting()) == 0
+	return s.busy+len(s.started)+len(s.waiting()) == 0 && (s.session == nil || time.Now().After(s.session.moreMayFollow))
 }
