@@ -34,6 +34,7 @@ func (m Message) EditOf() string {
 // ReplayEdited sends a corrected copy of original, which came from this source, and removes the
 // original once that is confirmed. To keep the original, save it first: it marshals to a line that
 // [Source.Import] reads. The copy keeps its IDs and is marked as edited; see [Message.EditOf].
+// Dedup takes it for a new message under every key.
 func (s *Source) ReplayEdited(ctx context.Context, original Message, edit Edit, options ReplayOptions) (Progress, error) {
 	corrected, err := edit.apply(original)
 	if err != nil {

@@ -24,7 +24,8 @@ import (
 func TestDedupLetsAnEditThroughOnce(t *testing.T) {
 	t.Parallel()
 	for name, key := range map[string]dedup.Key{
-		"default": {},
+		"default": {}, "content": dedup.ByContent, "correlation": dedup.ByCorrelationID, "message": dedup.ByMessageID,
+		"header": dedup.ByHeader("payment"), "func": dedup.ByFunc(func(*message.Message) string { return "one" }),
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()

@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
 
 	"github.com/millpond-go/millpond/internal/digest"
+	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/setting"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -64,6 +65,11 @@ func (k Key) of(d *scheduler.Delivery, msg *message.Message) (key string, err er
 		return d.Identity(msg), nil
 	}
 	queue, p := d.Subscription.Scope(), d.Properties()
+	// An operator's correction is new work whatever its key says. The default key has the mark as content.
+	mark, _ := p.Headers[header.Edited].(string)
+	if mark = cmp.Or(mark, msg.Metadata[header.Edited]); mark != "" {
+		queue += "\x00" + mark
+	}
 	correlationID := cmp.Or(middleware.MessageCorrelationID(msg), p.CorrelationID)
 	var id string
 	switch k.kind {
