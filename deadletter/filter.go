@@ -13,7 +13,7 @@ import (
 )
 
 // Filter selects the messages that meet all its set fields. Its zero value selects every message.
-// The fields from Cause to Body ignore letter case and surrounding spaces. One that holds only
+// The fields from IDs to Body ignore letter case and surrounding spaces. One that holds only
 // spaces matches nothing.
 type Filter struct {
 	// IDs are values of [Message.ID] or [Message.UUID]. Reading stops once each has been found as an ID.
@@ -66,7 +66,7 @@ func (f Filter) SelectsAll() bool {
 // matches tests the cheapest fields first.
 func (f *Filter) matches(m *Message) bool {
 	switch {
-	case len(f.IDs) > 0 && !slices.Contains(f.IDs, m.ID) && (m.UUID == "" || !slices.Contains(f.IDs, m.UUID)),
+	case len(f.IDs) > 0 && !slices.ContainsFunc(f.IDs, func(id string) bool { return isAnyOf(id, m.ID, m.UUID) }),
 		f.confirmed != nil && (f.confirmed.count == 0 || m.Parked.After(f.confirmed.asOf)),
 		!f.Since.IsZero() && m.Parked.Before(f.Since),
 		!f.Until.IsZero() && (m.Parked.IsZero() || !m.Parked.Before(f.Until)),

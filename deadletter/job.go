@@ -90,8 +90,8 @@ func (p *pass) match(d amqp091.Delivery) (Message, bool) {
 		return m, false
 	}
 	p.progress.Matched++
-	p.sought = slices.DeleteFunc(p.sought, func(id string) bool { return id == m.ID })
-	p.missing = slices.DeleteFunc(p.missing, func(id string) bool { return id == m.ID || id == m.UUID })
+	p.sought = slices.DeleteFunc(p.sought, func(id string) bool { return isAnyOf(id, m.ID) })
+	p.missing = slices.DeleteFunc(p.missing, func(id string) bool { return isAnyOf(id, m.ID, m.UUID) })
 	return m, true
 }
 

@@ -19,7 +19,8 @@ type Store interface {
 // Scan is one pass over a work queue's dead letters.
 type Scan struct {
 	Queue string
-	// IDs, if set, lets a store leave out messages that have none of them as ID or UUID.
+	// IDs, if set, lets a store leave out messages that have none of them as ID or UUID,
+	// in any letter case and without surrounding spaces.
 	IDs []string
 	// A page ends at MaxPage messages, or with the one that brings its bodies to MaxBytes.
 	MaxPage, MaxBytes int

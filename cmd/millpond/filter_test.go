@@ -66,7 +66,7 @@ func TestFiltersFindMessagesAsPeopleTypeThem(t *testing.T) {
 {"version":1,"properties":{"message_id":"c"},"body":""}`
 		sh.expect(0, "dlq", "import", queue)
 		for filter, want := range map[string]string{
-			"--correlation-id| FLOW-1 ": "ab", "--correlation-id|flow": "", "--message-id|pay-2": "b", "--message-id|B": "b",
+			"--correlation-id| FLOW-1 ": "ab", "--correlation-id|flow": "", "--message-id|pay-2": "b", "--message-id|B": "b", " A |B": "ab",
 			"--header|TENANT = acme": "a", "--header|tenant: Acme Ltd": "b", "--header|tenant": "ab", "--header|tenant|--header|n=7": "a",
 			"--body-contains| MÜLLER 😀": "a", "--body-contains|a/b": "a", "--body-contains|ord-1042": "b",
 			"--handler|billing ": "a", "--error| http 404 ": "b", "--since|90 minutes": "a", "--since|2 hours|--until|90 Minutes ago": "b",

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"strings"
 	"time"
 
 	"github.com/jackc/pgx/v5"
@@ -17,8 +18,9 @@ import (
 const (
 	removeTimeout = 30 * time.Second
 
-	selected = `queue = $1 AND (cardinality($2::text[]) = 0 OR id = ANY ($2) OR uuid = ANY ($2))`
-	pageSQL  = `SELECT seq, envelope, body FROM {table} WHERE seq = ANY ($1) ORDER BY seq`
+	soughtIDs = `SELECT lower(unnest($2::text[]))`
+	selected  = `queue = $1 AND (cardinality($2::text[]) = 0 OR id IN (` + soughtIDs + `) OR lower(btrim(uuid)) IN (` + soughtIDs + `))`
+	pageSQL   = `SELECT seq, envelope, body FROM {table} WHERE seq = ANY ($1) ORDER BY seq`
 )
 
 // Counts implements [deadletter.Store].
@@ -38,7 +40,7 @@ func (t *Table) Counts(ctx context.Context) (map[string]int, error) {
 func (t *Table) Scan(ctx context.Context, scan deadletter.Scan) error {
 	queue, ids := searchable(scan.Queue), []string{}
 	for _, id := range scan.IDs {
-		ids = append(ids, searchable(id))
+		ids = append(ids, searchable(strings.TrimSpace(id)))
 	}
 	var total int
 	var last int64
