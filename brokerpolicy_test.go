@@ -151,6 +151,7 @@ func TestWithoutTheAPIIdleQueuesDoNotExpire(t *testing.T) {
 	config.ManagementURL = ""
 	config.Default.Retry.Backoff = retry.Steps(time.Hour)
 	r := rig.New(t, config)
+	assert.Equal(t, 1, log.count("broker policies are unchecked"), "at start-up")
 	r.Handle(1, func(msg *message.Message) error {
 		if strings.HasPrefix(string(msg.Payload), "hopeless") {
 			return retry.Permanent(assert.AnError)

@@ -116,7 +116,9 @@ func TestDefaultLogsHaveTheFirstRetryAndParkingAndAHookCannotBreakSettlement(t *
 	require.NoError(t, r.Router.Close())
 
 	lines := strings.Split(strings.TrimSpace(logs.String()), "\n")
-	require.Len(t, lines, 3)
+	require.Len(t, lines, 4)
+	assert.Contains(t, lines[0], "broker policies are unchecked")
+	lines = lines[1:]
 	assert.Regexp(t, `INFO msg="millpond: retried" handler=handler .* retry=0 delay=10ms reason=boom`, lines[0])
 	assert.Regexp(t, `ERROR msg="millpond: parked" .* retry=1 reason=boom`, lines[1])
 	assert.Contains(t, lines[2], "hook bug")

@@ -24,7 +24,10 @@ type policyGuard struct {
 func (c *Client) startPolicyGuard() error {
 	g := &policyGuard{client: c, keeper: newQueueKeeper(c)}
 	c.policies = g
-	if strings.TrimSpace(c.config.ManagementURL) != "" {
+	if strings.TrimSpace(c.config.ManagementURL) == "" {
+		c.config.Logger.Info("broker policies are unchecked, and one with message-ttl, expires or drop-head can lose messages; set ManagementURL to have them checked",
+			"vhost", c.control.VHost())
+	} else {
 		api, err := management.New(c.config.ManagementURL, c.config.Connection.AmqpURI, c.dial.AMQP)
 		if err != nil {
 			return err
@@ -40,10 +43,7 @@ func (c *Client) startPolicyGuard() error {
 
 func (g *policyGuard) run() {
 	defer g.keeper.renewer.Close()
-	for first := true; sleep(g.client.life, keepalive.Interval) == nil; first = false {
-		if first && g.monitor == nil {
-			g.client.config.Logger.Info("broker policies are unchecked, and one with message-ttl, expires or drop-head can lose messages; set ManagementURL to have them checked")
-		}
+	for sleep(g.client.life, keepalive.Interval) == nil {
 		g.round(g.client.life)
 	}
 }
