@@ -60,6 +60,8 @@ func (w worker) deliver(msg *message.Message) delivery.Outcome {
 
 // transport has one message, and accepts every delayed copy.
 type transport struct {
+	scheduler.Channel // for the methods that only an ordered queue needs
+
 	scheduler.Fetched
 	session    *scheduler.Session
 	msg        *message.Message
