@@ -7,6 +7,9 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 )
 
+// Batches start at one message and grow by this much, so that a short scan touches few.
+const batchGrowth = 8
+
 // batch holds the messages that were taken at once, and hands them out in pages.
 //
 // AMQP limits deliveries by number and not by size, and to give one back counts toward its
@@ -72,6 +75,9 @@ func (b *batch) drop(n int) {
 	clear(b.messages[:n])
 	b.messages, b.spilled = b.messages[n:], b.spilled[n:]
 }
+
+// nextSize is how many to take next, after a batch of which n were dealt with at once.
+func (b *batch) nextSize(n int) int { return max(1, min(batchGrowth*n, b.maxBytes/max(1, b.largest))) }
 
 func (b *batch) close() {
 	if b.file != nil {

@@ -24,6 +24,7 @@ import (
 
 const (
 	alternateExchange = "alternate-exchange"
+	headerExit        = "millpond-delay-exit"
 	detourCloseLimit  = time.Minute
 )
 
@@ -48,7 +49,7 @@ func (d *detour) open(ctx context.Context, exits []HeldExit) (err error) {
 	catchAll := d.client.config.Scheme.CatchAll()
 	for _, exit := range exits {
 		catchAll.Bindings = append(catchAll.Bindings, topology.Binding{
-			Source: d.name(), Arguments: amqp091.Table{"x-match": "all", "millpond-delay-exit": exit.Name},
+			Source: d.name(), Arguments: amqp091.Table{"x-match": "all", headerExit: exit.Name},
 		})
 	}
 	if err := topology.Declare(d.conn, topology.Plan{

@@ -10,6 +10,28 @@ type holdingChannel struct {
 	reason *amqp091.Error
 }
 
+func openHoldingChannel(conn *amqp091.Connection) (*holdingChannel, error) {
+	ch, err := conn.Channel()
+	if err != nil {
+		return nil, err
+	}
+	return &holdingChannel{Channel: ch, closes: ch.NotifyClose(make(chan *amqp091.Error, 1))}, ch.Tx()
+}
+
+// removeGone removes the messages of a page that are marked as gone.
+func (c *holdingChannel) removeGone(page []amqp091.Delivery, gone []bool, noneEarlier bool) error {
+	var removed []amqp091.Delivery
+	for i := range page {
+		if gone[i] {
+			removed = append(removed, page[i])
+		}
+	}
+	if len(removed) == 0 {
+		return nil
+	}
+	return c.remove(removed, noneEarlier && len(removed) == len(page))
+}
+
 // remove acks in a transaction. A bare ack has no answer, so it could not be told from one
 // that came just after the consumer timeout. If the channel holds no earlier message, one ack does for all.
 func (c *holdingChannel) remove(messages []amqp091.Delivery, noneEarlier bool) error {

@@ -1,6 +1,7 @@
 package deadletter
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -31,7 +32,7 @@ type job struct {
 // pass is one run of a job.
 type pass struct {
 	job
-	owner    string
+	read     func(amqp091.Delivery, *Filter) (m Message, matches bool)
 	progress Progress
 	// Of the filter's IDs, missing have matched nothing. Sought may yet match, as a UUID can twice.
 	missing, sought []string
@@ -41,10 +42,13 @@ func (s *Source) run(ctx context.Context, j job) (Progress, error) {
 	if j.filter.Limit < 0 {
 		return Progress{}, fmt.Errorf("the limit is %d; use a positive number, or 0 for none", j.filter.Limit)
 	}
-	p := pass{job: j, owner: s.owner, missing: slices.Clone(j.filter.IDs), sought: slices.Clone(j.filter.IDs)}
+	p := pass{job: j, read: s.read, missing: slices.Clone(j.filter.IDs), sought: slices.Clone(j.filter.IDs)}
 	scan := s.scanQueue
 	if s.store != nil {
 		scan = s.store.Scan
+	}
+	if waiting, ok := s.store.(waitingStore); ok {
+		p.read = waiting.read
 	}
 	err := scan(ctx, Scan{Queue: s.owner, IDs: j.filter.IDs, MaxPage: maxPage, MaxBytes: pageBytes, Removes: j.removes, Visit: p.visit})
 	switch {
@@ -54,6 +58,13 @@ func (s *Source) run(ctx context.Context, j job) (Progress, error) {
 		err = fmt.Errorf("%w: %q", ErrNotFound, p.missing)
 	}
 	return p.progress, err
+}
+
+func (s *Source) read(d amqp091.Delivery, filter *Filter) (m Message, matches bool) {
+	m = decode(d)
+	m.Queue = cmp.Or(s.owner, m.Queue)
+	matches = filter.matches(&m)
+	return m, matches
 }
 
 func (p *pass) visit(page []amqp091.Delivery, total int) (seen int, remove []int, err error) {
@@ -82,11 +93,8 @@ func (p *pass) visit(page []amqp091.Delivery, total int) (seen int, remove []int
 
 func (p *pass) match(d amqp091.Delivery) (Message, bool) {
 	p.progress.Read++
-	m := decode(d)
-	if p.owner != "" {
-		m.Queue = p.owner
-	}
-	if !p.filter.matches(&m) {
+	m, matches := p.read(d, &p.filter)
+	if !matches {
 		return m, false
 	}
 	p.progress.Matched++

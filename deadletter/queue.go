@@ -31,16 +31,13 @@ func (s *Source) begin(ctx context.Context) (snap snapshot, end func(), err erro
 	if err := topology.CheckName(name); err != nil {
 		return snap, nil, fmt.Errorf("the queue's name is %w", err)
 	}
-	known, _ := s.client.turns.LoadOrStore(name, make(chan struct{}, 1))
-	turn := known.(chan struct{})
-	select {
-	case turn <- struct{}{}:
-	case <-ctx.Done():
-		return snap, nil, ctx.Err()
+	endTurn, err := s.client.takeTurn(ctx, name)
+	if err != nil {
+		return snap, nil, err
 	}
 	defer func() {
 		if err != nil {
-			<-turn
+			endTurn()
 		}
 	}()
 	conn, err := s.client.conn(ctx)
@@ -65,8 +62,20 @@ func (s *Source) begin(ctx context.Context) (snap snapshot, end func(), err erro
 		if q.Consumers == 0 || time.Now().After(deadline) {
 			snap = snapshot{reader: newReader(conn, name), total: q.Messages, began: time.Now()}
 			snap.shared = q.Consumers > 0
-			return snap, func() { <-turn }, nil
+			return snap, endTurn, nil
 		}
+	}
+}
+
+// takeTurn waits until no other goroutine has the turn of this name.
+func (c *Client) takeTurn(ctx context.Context, name string) (end func(), err error) {
+	known, _ := c.turns.LoadOrStore(name, make(chan struct{}, 1))
+	turn := known.(chan struct{})
+	select {
+	case turn <- struct{}{}:
+		return func() { <-turn }, nil
+	case <-ctx.Done():
+		return nil, ctx.Err()
 	}
 }
 

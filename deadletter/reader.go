@@ -108,13 +108,11 @@ func (r *reader) batchChannel() (*holdingChannel, error) {
 }
 
 func (r *reader) openChannel() (*holdingChannel, error) {
-	ch, err := r.conn.Channel()
-	if err != nil {
-		return nil, err
+	ch, err := openHoldingChannel(r.conn)
+	if err == nil {
+		r.channels = append(r.channels, ch)
 	}
-	holding := &holdingChannel{Channel: ch, closes: ch.NotifyClose(make(chan *amqp091.Error, 1))}
-	r.channels = append(r.channels, holding)
-	return holding, ch.Tx()
+	return ch, err
 }
 
 // move gives a holding consumer its next message, if one comes, and adds that to b.

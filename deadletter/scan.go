@@ -13,9 +13,6 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-// Batches start at one message and grow by this much, so that a short scan touches few.
-const batchGrowth = 8
-
 // queueScan is a [Scan] of a queue.
 type queueScan struct {
 	Scan
@@ -96,7 +93,7 @@ func (q *queueScan) batch(ctx context.Context, size int) (next int, err error) {
 	if q.stopped != nil || dry {
 		return 0, q.stopped
 	}
-	return max(1, min(batchGrowth*longest, q.MaxBytes/max(1, b.largest))), nil
+	return b.nextSize(longest), nil
 }
 
 // visit deals with the start of a page, and says for each of those messages whether to remove it.

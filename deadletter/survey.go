@@ -114,13 +114,17 @@ func (s *survey) rungs(ctx context.Context, owner string) []Tier {
 	for _, priority := range s.priorities {
 		for _, rung := range s.Scheme.Rungs(owner, priority) {
 			if depth := s.optional(ctx, rung.Name, byAsking); depth.Exists {
-				ttl, _ := management.Number(rung.Arguments, "x-message-ttl")
-				rungs = append(rungs, Tier{Depth: depth, Delay: time.Duration(ttl) * time.Millisecond, Priority: priority})
+				rungs = append(rungs, Tier{Depth: depth, Delay: delayOf(rung), Priority: priority})
 			}
 		}
 	}
 	slices.SortFunc(rungs, shortestFirst)
 	return rungs
+}
+
+func delayOf(rung topology.Queue) time.Duration {
+	ttl, _ := management.Number(rung.Arguments, "x-message-ttl")
+	return time.Duration(ttl) * time.Millisecond
 }
 
 func shortestFirst(a, b Tier) int {

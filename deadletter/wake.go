@@ -1,0 +1,114 @@
+package deadletter
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"time"
+
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/archive"
+	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/header"
+	"github.com/millpond-go/millpond/internal/wire"
+	"github.com/millpond-go/millpond/middleware/delivery"
+)
+
+// On a line of its own, so that the message's cause stays that of its last error.
+const parkedByHand = "\nIt was parked by hand while it waited."
+
+// Wake sends the matching messages to their work queue now, with their retry counts and
+// histories. An original is removed once its copy is confirmed and routed. One that fails
+// again meanwhile is not woken twice.
+func (w *Waiting) Wake(ctx context.Context, filter Filter, options WaitingOptions) (Progress, error) {
+	client, queue := w.store.client, w.store.queue
+	if err := client.exists(ctx, queue); err != nil {
+		return Progress{}, fmt.Errorf("cannot wake: %w", err)
+	}
+	return w.change(ctx, filter, options, func(matches []Message) ([]int, error) {
+		copies := make([]amqp091.Publishing, len(matches))
+		due := delivery.Record{Due: time.Now()}.Headers()[header.Due]
+		for i := range matches {
+			copies[i] = wire.Detach(wire.Publishing(matches[i].stored), matches[i].Exchange, matches[i].RoutingKey)
+			copies[i].Headers[header.Due] = due
+		}
+		return client.sendToQueue(ctx, queue, copies)
+	})
+}
+
+// Park gives the matching messages up, each with its last error as the reason. They go to
+// [Config.Store] if there is one, and else to the work queue's DLQ.
+func (w *Waiting) Park(ctx context.Context, filter Filter, options WaitingOptions) (Progress, error) {
+	client, queue := w.store.client, w.store.queue
+	letters := client.Source(queue)
+	if !options.DryRun {
+		if _, err := w.store.find(ctx); err != nil { // so that a misspelt name gets no DLQ
+			return Progress{}, err
+		}
+		if err := letters.prepare(ctx); err != nil {
+			return Progress{}, fmt.Errorf("cannot park: %w", err)
+		}
+	}
+	return w.change(ctx, filter, options, func(matches []Message) ([]int, error) {
+		copies := make([]amqp091.Publishing, len(matches))
+		for i := range matches {
+			copies[i] = parkedCopy(&matches[i])
+		}
+		if letters.store == nil {
+			return client.sendToQueue(ctx, letters.dlq.Name, copies)
+		}
+		rows := make([]amqp091.Delivery, len(copies))
+		for i, p := range copies {
+			rows[i] = archive.Delivery(matches[i].Exchange, matches[i].RoutingKey, p)
+		}
+		ctx, cancel := withGrace(ctx)
+		defer cancel()
+		if err := letters.store.Add(ctx, queue, rows); err != nil {
+			return nil, err
+		}
+		return indexes(matches), nil
+	})
+}
+
+// parkedCopy fits in a frame, since a waiting message has room to spare for the broker's headers.
+func parkedCopy(m *Message) amqp091.Publishing {
+	record := delivery.ReadRecord(wire.Lookup(m.stored.Headers))
+	record.Queue, record.Reason, record.Parked, record.Due = m.Queue, m.Reason+parkedByHand, time.Now(), time.Time{}
+	p := detach(m.stored, m.Queue)
+	delete(p.Headers, header.Due)
+	delete(p.Headers, header.GivenUp)
+	for key, value := range record.Headers() {
+		p.Headers[key] = value
+	}
+	return p
+}
+
+func (w *Waiting) change(ctx context.Context, filter Filter, options WaitingOptions, act func([]Message) ([]int, error)) (Progress, error) {
+	j := job{filter: filter, onProgress: options.OnProgress}
+	if !options.DryRun {
+		j.removes, j.act = true, act
+	}
+	return w.source.run(ctx, j)
+}
+
+// sendToQueue returns the indexes of the copies that the queue took, and the first failure.
+func (c *Client) sendToQueue(ctx context.Context, queue string, copies []amqp091.Publishing) (done []int, err error) {
+	b, err := c.connect()
+	if err != nil {
+		return nil, err
+	}
+	messages := make([]confirm.Message, len(copies))
+	for i, p := range copies {
+		messages[i] = confirm.Message{RoutingKey: queue, Publishing: p}
+	}
+	for i, failure := range b.send(ctx, messages) {
+		if err = cmp.Or(err, failure); failure == nil {
+			done = append(done, i)
+		}
+	}
+	if err != nil {
+		err = fmt.Errorf("send to queue %q: %w; the rest still wait", queue, err)
+	}
+	return done, err
+}
