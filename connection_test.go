@@ -167,6 +167,8 @@ func TestBrokerFaults(t *testing.T) {
 		assert.Empty(t, r.Outcomes(delivery.Parked))
 	})
 
+	t.Run("a pause outlasts a kill, and an alarm keeps nobody from pausing or resuming", func(t *testing.T) { testPauseThroughFaults(t, broker) })
+
 	t.Run("a tier that never answers holds up neither its own queue nor another", func(t *testing.T) {
 		r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(broker.URL(), "classic"), Default: withSteps(50 * ms)})
 		r.Router.AddConsumerHandler("other", r.Queue+"-other", r.Subscriber(millpond.SubscriberConfig{}), failOnce)

@@ -32,6 +32,8 @@ type Status struct {
 type QueueStatus struct {
 	// Depth is the work queue itself.
 	Depth
+	// Paused says that the queue is paused for every instance; see [Client.Pause].
+	Paused bool `json:"paused"`
 	// Tiers are those that exist, the shortest first.
 	Tiers []Tier `json:"tiers"`
 	// Rungs are its own rungs of the ladder that exist. They hold the retries whose delay no policy lists.
@@ -151,10 +153,11 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 	if s.Store != nil {
 		dlq = s.optional
 	}
+	paused := s.paused(ctx, queues)
 	for _, queue := range queues {
 		s.err = cmp.Or(s.err, ctx.Err())
 		status.Queues = append(status.Queues, QueueStatus{
-			Depth: s.depth(ctx, queue, byAsking), Tiers: s.tiersOf(ctx, queue), Rungs: s.rungsOf(ctx, queue), Stored: s.stored[queue],
+			Depth: s.depth(ctx, queue, byAsking), Tiers: s.tiersOf(ctx, queue), Rungs: s.rungsOf(ctx, queue), Stored: s.stored[queue], Paused: paused[queue],
 			Suspects: s.optional(ctx, s.Scheme.Suspects(queue).Name, byAsking), DLQ: s.parked(dlq(ctx, s.Scheme.DLQ(queue).Name, byConsuming)),
 		})
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -23,6 +24,8 @@ const (
 	unadaptedFix        = "build each stock subscriber from its own pond.Adapt(config), changed no further, or use pond.NewSubscriber"
 	unadaptedCalls      = 3
 )
+
+var errTakenBack = errors.New("the broker took this message back during a pause, and will deliver it again")
 
 // Adopt runs managed for a message from this package's [Subscriber] or from a stock one
 // with a config from [Client.Adapt]. It runs plain for a message from any other Pub/Sub.
@@ -101,6 +104,15 @@ func (s *stockArrival) handle(msg *message.Message, managed, unadapted message.H
 	source.Broker = broker
 	d := scheduler.Observe(msg, h.shared, source, scheduler.Observer{CopyCtx: client.life, Returning: returning})
 
+	if pause := s.adapter.pauseOf(h.queue); pause.current() != notPaused {
+		// Its consumer cannot be cancelled, so the message waits here, and keeps the next ones back.
+		if !pause.awaitResume(ctx) {
+			return nil, d.SettleNow(d.PutOff(health.ErrQueuePaused))
+		}
+		if ch, ok := s.raw.Acknowledger.(*amqp091.Channel); ok && ch.IsClosed() {
+			return nil, errTakenBack
+		}
+	}
 	returns, exact := wire.Redeliveries(&s.raw)
 	switch failure := d.EarlierFailure(); {
 	case s.decodeErr != nil:

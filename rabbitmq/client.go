@@ -62,6 +62,7 @@ type Client struct {
 	sender    *confirm.Sender
 	declarer  *declarer
 	policies  *policyGuard
+	pauses    *pauseWatcher
 	group     *scheduler.Group
 	tiers     stalledTiers
 	life      context.Context
@@ -93,6 +94,7 @@ func Connect(config Config) (*Client, error) {
 	c.tiers.link, c.tiers.logger = c.publish, config.Logger
 	c.sender = confirm.NewSender(c.publish)
 	c.declarer = newDeclarer(c.life, control, config.Scheme)
+	c.pauses = newPauseWatcher(c)
 	c.frameSize = control.FrameSize()
 	if err := c.startPolicyGuard(); err != nil {
 		_ = c.Close()
@@ -128,7 +130,7 @@ func (c *Client) VHost() string { return c.control.VHost() }
 
 // Health returns the state of the client's connection and of its subscribers' subscriptions.
 func (c *Client) Health() health.Report {
-	return health.Report{Connected: !c.group.Draining() && c.control.Connected(), Subscriptions: c.group.Health()}
+	return health.Report{Connected: !c.group.Draining() && c.control.Connected(), Subscriptions: c.pauses.explain(c.group.Health())}
 }
 
 // Drain closes every subscriber, which waits for their running handlers. Publishers go on working.

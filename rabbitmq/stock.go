@@ -41,6 +41,7 @@ type adapter struct {
 	mu       sync.Mutex
 	queues   map[string]*workQueue
 	handlers map[[2]string]*stockHandler
+	pauses   map[*workQueue]func() *pauseWatch
 }
 
 // Adapt returns config for a stock amqp.Subscriber whose handlers run under [Client.Adopt].
@@ -54,7 +55,7 @@ func (c *Client) Adapt(config amqp.Config, tiers ...time.Duration) (amqp.Config,
 	}
 	a := &adapter{
 		TopologyBuilder: topologyBuilder(config), client: c, config: config, tiers: tiers,
-		queues: map[string]*workQueue{}, handlers: map[[2]string]*stockHandler{},
+		queues: map[string]*workQueue{}, handlers: map[[2]string]*stockHandler{}, pauses: map[*workQueue]func() *pauseWatch{},
 	}
 	config.Marshaler, config.TopologyBuilder = stockMarshaler{lossless(config.Marshaler), a}, a
 	return config, nil
@@ -71,7 +72,19 @@ func (a *adapter) BuildTopology(ch *amqp091.Channel, params amqp.BuildTopologyPa
 	if err := a.TopologyBuilder.BuildTopology(ch, params, config, logger); err != nil {
 		return topology.Explain(topology.Queue{Name: queue.name, Arguments: config.Queue.Arguments}, err)
 	}
-	return queue.prepare(a.client.life, time.Now())
+	if err := queue.prepare(a.client.life, time.Now()); err != nil {
+		return err
+	}
+	a.pauseOf(queue)
+	return nil
+}
+
+// pauseOf starts a watch that lasts as long as the client, since a stock subscriber does not say when it closes.
+func (a *adapter) pauseOf(queue *workQueue) *pauseWatch {
+	a.mu.Lock()
+	watch := a.pauses[queue]
+	a.mu.Unlock()
+	return watch()
 }
 
 func (a *adapter) register(params amqp.BuildTopologyParams, config amqp.Config) (*workQueue, error) {
@@ -90,6 +103,7 @@ func (a *adapter) register(params amqp.BuildTopologyParams, config amqp.Config) 
 	queue := a.client.newWorkQueue(params, config)
 	queue.expect(a.tiers)
 	a.queues[params.Topic] = queue
+	a.pauses[queue] = sync.OnceValue(func() *pauseWatch { return a.client.pauses.watch(queue, true) })
 	return queue, nil
 }
 

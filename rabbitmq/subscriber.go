@@ -69,15 +69,25 @@ func (s *Subscriber) Subscribe(ctx context.Context, topic string) (<-chan *messa
 	if err != nil {
 		return nil, err
 	}
+	if err := s.client.checkCanCopy(s.client.life); err != nil { // looking for a pause takes the same permission
+		s.connection.release(sub.queue)
+		return nil, fmt.Errorf("subscribe to queue %q: %w", sub.queue.name, err)
+	}
 	if s.amqp.Queue.Exclusive && !s.amqp.Queue.AutoDelete {
 		s.connection.keepForQueues(true)
 	}
-	messages, err := s.scheduler.Subscribe(ctx, sub.shared, sub.open, func() { s.connection.release(sub.queue) })
+	pause := s.client.pauses.watch(sub.queue, false)
+	sub.shared.SetPaused(pause.current() != notPaused)
+	messages, err := s.scheduler.Subscribe(ctx, sub.shared, sub.open, func() {
+		pause.stop()
+		s.connection.release(sub.queue)
+	})
 	if errors.Is(err, scheduler.ErrClosed) {
 		return nil, ErrClosed
 	} else if err != nil {
 		return nil, fmt.Errorf("subscribe to queue %q: %w", sub.queue.name, err)
 	}
+	pause.steer(sub.shared.SetPaused)
 	return messages, nil
 }
 

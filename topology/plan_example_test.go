@@ -19,4 +19,5 @@ func ExampleScheme_Plan() {
 	// orders.suspects
 	// orders.suspects.crashes
 	// orders_error
+	// millpond.pauses
 }

@@ -63,7 +63,8 @@ func (s Scheme) CrashCounter(queue string) Queue {
 }
 
 // Plan is what a work queue needs for a policy with these delays, at priority 0 and the
-// given ones. It includes the two tiers in which messages are put off, and not the work queue.
+// given ones. It includes the two tiers in which messages are put off and the shared pause
+// counter, and not the work queue.
 func (s Scheme) Plan(queue string, delays []time.Duration, priorities ...uint8) Plan {
 	delays = append([]time.Duration{span.ShortPutOff, span.LongPutOff}, delays...)
 	slices.Sort(delays)
@@ -73,7 +74,7 @@ func (s Scheme) Plan(queue string, delays []time.Duration, priorities ...uint8) 
 			plan.Queues = append(plan.Queues, s.Tier(queue, delay, priority))
 		}
 	}
-	plan.Queues = append(plan.Queues, s.Suspects(queue), s.CrashCounter(queue), s.DLQ(queue))
+	plan.Queues = append(plan.Queues, s.Suspects(queue), s.CrashCounter(queue), s.DLQ(queue), s.PauseCounter())
 	return Join(plan)
 }
 

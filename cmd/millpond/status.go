@@ -147,7 +147,11 @@ func (a *app) printStatus(status deadletter.Status, catchAll string) error {
 		if rungs := (deadletter.QueueStatus{Rungs: q.Rungs}); len(q.Rungs) > 0 {
 			tiers = append(tiers, "other:"+countCell(rungs.Waiting(), rungs.WaitingUnknown()))
 		}
-		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", safe(q.Name), ready, countCell(q.Consumers, q.Unknown),
+		consumers := countCell(q.Consumers, q.Unknown)
+		if q.Paused {
+			consumers += " (paused)"
+		}
+		fmt.Fprintf(table, "%s\t%s\t%s\t%s\t%s\t%s\t%s\t%s\n", safe(q.Name), ready, consumers,
 			countCell(q.Waiting(), q.WaitingUnknown()), held, countCell(q.Suspects.Messages, q.Suspects.Unknown), parked, strings.Join(tiers, " "))
 		if q.DLQ.Consumers > 0 {
 			notes = append(notes, fmt.Sprintf("Someone is reading %s, so its count may be off.", safe(q.DLQ.Name)))
