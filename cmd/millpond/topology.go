@@ -32,8 +32,8 @@ func (a *app) topologyCommand() *cobra.Command {
 	var p planFlags
 	cmd := group(&cobra.Command{
 		Use:   "topology",
-		Short: "Show, declare, check and export the queues that a policy needs",
-		Long: `Show, declare, check and export the queues that a policy needs.
+		Short: "Show, declare, check, export and remove the queues that a policy needs",
+		Long: `Show, declare, check, export and remove the queues that a policy needs.
 
 Give one --backoff for each schedule that a queue's handlers use, rules included. With none,
 the default policy's is used. The work queue itself is yours, and is not in the plan.`,
@@ -46,7 +46,7 @@ the default policy's is used. The work queue itself is yours, and is not in the 
 			Use: "export QUEUE...", Short: "Write a definitions file, shields included, for someone who may declare",
 			Example: "  millpond topology export orders --backoff 5m,10m --priority 5 --ladder > millpond.json\n  rabbitmqctl import_definitions millpond.json",
 		}),
-		a.applyCommand(&p), a.verifyCommand(&p))
+		a.applyCommand(&p), a.verifyCommand(&p), a.removeCommand(&p))
 	flags := cmd.PersistentFlags()
 	flags.StringVar(&p.vhost, "vhost", "", "the `VHOST` to work on (default that of the broker's URL, or /)")
 	flags.UintSliceVar(&p.priorities, "priority", nil, "the `PRIORITIES` that messages have, besides 0")
