@@ -14,7 +14,7 @@ const (
 	undefinedTable = "42P01"
 )
 
-// Table is a table with one index.
+// Table is a table with at most one named index.
 type Table struct {
 	// Name is quoted, and has its schema if one was given.
 	Name string

@@ -10,6 +10,7 @@ import (
 
 	"github.com/redis/go-redis/v9"
 
+	"github.com/millpond-go/millpond/internal/rediscall"
 	"github.com/millpond-go/millpond/internal/span"
 )
 
@@ -77,18 +78,6 @@ func (r *scriptRunner) run(ctx context.Context, script, prefix string, keys []st
 	return answers.String(), nil
 }
 
-// send returns when ctx ends, which go-redis does not while it waits for a reply.
-// After an error cmds may still be in use.
 func (r *scriptRunner) send(ctx context.Context, cmds []redis.Cmder) error {
-	result := make(chan error, 1)
-	go func() {
-		_, err := r.client.Pipelined(ctx, func(pipe redis.Pipeliner) error { return pipe.BatchProcess(ctx, cmds...) })
-		result <- err
-	}()
-	select {
-	case err := <-result:
-		return err
-	case <-ctx.Done():
-		return ctx.Err()
-	}
+	return rediscall.Send(ctx, r.client, cmds...)
 }
