@@ -19,7 +19,7 @@ type confirmation struct {
 	Action  *action
 	Listing listing
 	matches
-	// AsOf is when the last of the messages was parked.
+	// AsOf is when the last of the messages was parked, or failed if they wait.
 	AsOf  time.Time
 	Named []row
 	// Outputs is how many of them a handler returned.
@@ -42,19 +42,22 @@ func (c *Console) confirm(w http.ResponseWriter, r *http.Request, s selection) e
 	if _, mistyped := s.filter(time.Now()); mistyped != nil || (r.URL.Query().Has("chosen") && len(s.Messages) == 0) {
 		return redirect(w, s.Link(""))
 	}
-	q := confirmation{Action: actions[r.URL.Query().Get("view")], Listing: c.list(r, s, c.counts(r.Context()))}
-	q.matches = q.Listing.Snapshot.matching(s)
+	q := confirmation{Action: actionOf(r)}
 	operations := c.operationsOn(s.Queue)
 	q.Earlier = lastLike(operations, q.Action, s)
 	for _, o := range operations {
-		if o.Running() {
+		if o.Running() && (request{Action: q.Action, Selection: s}).waitsFor(o.request) {
 			q.Running = append(q.Running, o)
 		}
 	}
-	if q.Listing.Running || q.Listing.Snapshot == nil || len(q.Running) > 0 {
+	if len(q.Running) == 0 {
+		q.Listing = c.list(r, s, c.counts(r.Context()))
+	}
+	if q.Listing.Running || q.Listing.Snapshot == nil {
 		q.Listing.Snapshot = nil
 		return c.show(w, page{template: "confirm", Selection: s, refresh: busyRefresh, Content: q})
 	}
+	q.matches = q.Listing.Snapshot.matching(s)
 	q.describe(s, operations)
 	// No refresh: the count must hold still while someone decides.
 	return c.show(w, page{template: "confirm", Selection: s, Content: q})
@@ -63,7 +66,7 @@ func (c *Console) confirm(w http.ResponseWriter, r *http.Request, s selection) e
 // lastLike is the latest operation that did the same to the same selection, or nil.
 func lastLike(operations []operation, a *action, s selection) *operation {
 	for _, o := range operations {
-		if !o.Running() && o.Action == a && o.Selection.key() == s.key() {
+		if !o.Running() && o.Action == a && a.scope(o.Selection) == a.scope(s) {
 			return &o
 		}
 	}
@@ -86,7 +89,7 @@ func (q *confirmation) describe(s selection, operations []operation) {
 	}
 	q.Destinations = rankDestinations(counts, q.Count)
 	for _, r := range q.Rows {
-		if slices.ContainsFunc(operations, func(o operation) bool { return o.replayed.failedAgain(r) }) {
+		if !s.Waiting && slices.ContainsFunc(operations, func(o operation) bool { return o.replayed.failedAgain(r) }) {
 			q.FailedAgain++
 		}
 	}

@@ -111,6 +111,8 @@ func TestTheGuards(t *testing.T) {
 		"no rate":             {method: "POST", link: open + "?queue=orders&view=replay", form: counted + "&rate=NaN", status: 400, text: "per second"},
 		"a bad time":          {method: "POST", link: open + purge + "&within=lately", form: counted, status: 400, text: "is not a time"},
 		"a file not an asset": {method: "GET", link: open + "?asset=../templates/queue.html", status: 404},
+		"a read-only pause":   {method: "POST", link: readOnly + "?queue=orders&view=pause", status: 403, text: "read-only"},
+		"waking the parked":   {method: "POST", link: open + "?queue=orders&view=wake", form: counted, status: 404},
 		"another method":      {method: "DELETE", link: open + purge, status: 405},
 	} {
 		r := request(t, c.method, c.link, c.form)
@@ -122,7 +124,7 @@ func TestTheGuards(t *testing.T) {
 		assert.Contains(t, response.Header.Get("Content-Security-Policy"), "default-src 'none'", name)
 	}
 	page := await(t, readOnly+"?queue=orders", "card # declined", "2 messages", "Read-only")
-	assert.NotRegexp(t, "view=(replay|purge)", page)
+	assert.NotRegexp(t, "view=(replay|purge|pause)", page)
 	s.AwaitDepth("orders.dlq", 2)
 
 	_, err := console.New(s.Client, console.Config{Hosts: []string{"https://ops.example.com"}})

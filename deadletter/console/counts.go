@@ -95,10 +95,13 @@ func (c *Console) depthOf(now counts, s selection) depth {
 		}
 	}
 	d := depth{queue.DLQ.Messages, now.At.Add(-countsLag)}
-	if queue.Stored > 0 {
+	doubtful := queue.DLQ.Unknown || queue.DLQ.Consumers > 0
+	if s.Waiting {
+		d.messages, doubtful = queue.Waiting(), queue.WaitingUnknown()
+	} else if queue.Stored > 0 {
 		d.messages = queue.Stored
 	}
-	if !known || now.Err != nil || queue.DLQ.Unknown || queue.DLQ.Consumers > 0 {
+	if !known || now.Err != nil || doubtful {
 		d.at = time.Time{}
 	}
 	return d

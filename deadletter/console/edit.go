@@ -94,7 +94,7 @@ func (c *Console) startEdit(w http.ResponseWriter, r *http.Request, s selection)
 	if err == nil {
 		ctx, cancel := context.WithTimeout(r.Context(), readingWait) // the edit is checked first, and the search need not end
 		defer cancel()
-		_, err = c.source(s).ReplayEdited(ctx, original.Message, correction, deadletter.ReplayOptions{DryRun: true})
+		_, err = c.parked(s.Queue).ReplayEdited(ctx, original.Message, correction, deadletter.ReplayOptions{DryRun: true})
 	}
 	if form.Err = err; err != nil && !errors.Is(err, context.DeadlineExceeded) && !errors.Is(err, deadletter.ErrNotFound) {
 		return c.showEditForm(w, s, form)

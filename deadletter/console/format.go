@@ -39,21 +39,25 @@ func size(bytes int) string {
 	return fmt.Sprintf("%.1f MiB", float64(bytes)/(1<<20))
 }
 
+// ago also writes a time that is to come.
 func ago(t time.Time) string {
-	switch age := time.Since(t); {
+	age, form := time.Since(t), "%d%s ago"
+	if age < 0 {
+		age, form = -age, "in %d%s"
+	}
+	switch {
 	case t.IsZero():
 		return "unknown"
 	case age < 5*time.Second:
 		return "just now"
 	case age < time.Minute:
-		return fmt.Sprintf("%ds ago", age/time.Second)
+		return fmt.Sprintf(form, age/time.Second, "s")
 	case age < time.Hour:
-		return fmt.Sprintf("%dm ago", age/time.Minute)
+		return fmt.Sprintf(form, age/time.Minute, "m")
 	case age < 2*span.Day:
-		return fmt.Sprintf("%dh ago", age/time.Hour)
-	default:
-		return fmt.Sprintf("%dd ago", age/span.Day)
+		return fmt.Sprintf(form, age/time.Hour, "h")
 	}
+	return fmt.Sprintf(form, age/span.Day, "d")
 }
 
 func stamp(t time.Time) string {

@@ -2,14 +2,13 @@ package console
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"mime"
 	"net/http"
 	"regexp"
+	"sync/atomic"
 	"time"
 
-	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/display"
 	"github.com/millpond-go/millpond/internal/header"
 )
@@ -23,14 +22,15 @@ var (
 
 // detail is all that a page shows of one message.
 type detail struct {
-	deadletter.Message
+	listedMessage
 	Name               string
 	Content            display.Body
 	Properties, Fields []display.Field
 }
 
-func newDetail(m deadletter.Message) *detail {
-	return &detail{m, nameOf(m), display.BodyOf(m), display.Properties(m, stamp), display.Headers(m)}
+func newDetail(listed listedMessage) *detail {
+	m := listed.Message
+	return &detail{listed, nameOf(m), display.BodyOf(m), display.Properties(m, stamp), display.Headers(m)}
 }
 
 // HistoryCut reports that it failed more often than its history shows.
@@ -98,9 +98,9 @@ func (c *Console) detailOf(r *http.Request, s selection) (*detail, error) {
 	if snap != nil && snap.only != nil {
 		return snap.only, nil
 	}
-	m, err := c.source(s).Get(r.Context(), s.Messages[0])
-	if errors.Is(err, deadletter.ErrNotFound) {
-		err = refusal{http.StatusNotFound, "This message is no longer here."}
+	snap, err := c.takeSnapshot(r.Context(), s, new(atomic.Int64))
+	if err != nil || snap.only == nil {
+		return nil, cmp.Or[error](err, refusal{http.StatusNotFound, "This message is no longer here."})
 	}
-	return newDetail(m), err
+	return snap.only, nil
 }

@@ -68,7 +68,7 @@ func (c *Console) start(w http.ResponseWriter, r *http.Request, req request) err
 		if other.ID == o.ID {
 			return redirect(w, other.Link("operation")+"&repeated")
 		}
-		if other.Selection.Queue == s.Queue {
+		if other.Selection.Queue == s.Queue && req.waitsFor(other.request) {
 			earlier = append(earlier, other)
 		}
 	}
@@ -131,34 +131,33 @@ func (c *Console) runOperation(ctx context.Context, o *operation, earlier []*ope
 		}
 	}
 	update(func() { o.Started, o.progressed = time.Now(), time.Now() })
-	source := c.source(o.Selection)
 	var replayed replayedSet
-	if o.Action.Sends {
+	if o.Action.Replays {
 		if counted == nil {
-			counted, _ = takeSnapshot(ctx, source, o.Selection, new(atomic.Int64)) // the replay meets the same error
+			counted, _ = c.takeSnapshot(ctx, o.Selection, new(atomic.Int64)) // the replay meets the same error
 		}
 		replayed = newReplayedSet(counted.matching(o.Selection).Rows, o.asOf)
 	}
-	progress, err := o.Action.run(ctx, source, o.request, func(progress deadletter.Progress) {
+	progress, err := o.Action.run(ctx, c, o.request, func(progress deadletter.Progress) {
 		update(func() { o.Progress, o.progressed = progress, time.Now() })
 	})
 	logger.Info("millpond console: "+o.Action.Name+" ended", "done", progress.Done, "error", err)
 
 	stopped := errors.Is(err, context.Canceled)
-	interrupted, unremoved := errors.Is(err, confirm.ErrUnconfirmed), 0
+	interrupted, unremoved := o.Action.Sends && errors.Is(err, confirm.ErrUnconfirmed), 0
 	if stopped || errors.Is(err, deadletter.ErrNotFound) { // the page tells of a shortfall
 		err = nil
 	}
 	if err != nil && progress.Matched > 0 {
 		update(func() { o.Progress, o.Err = progress, err })
-		interrupted, unremoved = checkAfterFailure(ctx, source, o.request, progress, err)
+		interrupted, unremoved = checkAfterFailure(ctx, c.source(o.Selection), o.request, progress, err)
 	}
 	update(func() {
 		o.Progress, o.Stopped, o.Err, o.Ended = progress, stopped, err, time.Now()
 		if o.Interrupted, o.Unremoved = interrupted, unremoved; progress.Done > 0 {
 			o.replayed = replayed
 		}
-		if progress.Matched > 0 || err == nil {
+		if !o.Action.OnQueue && (progress.Matched > 0 || err == nil) {
 			c.dropSnapshots(o.Selection.Queue)
 		}
 		o.correction = nil // it may be large

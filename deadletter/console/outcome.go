@@ -43,7 +43,7 @@ func (c *Console) showOperation(w http.ResponseWriter, r *http.Request, s select
 	switch {
 	case o.Started.IsZero():
 		for _, other := range c.operationsOn(s.Queue) {
-			if other.Running() && other.ID != o.ID && !other.Started.IsZero() {
+			if other.Running() && other.ID != o.ID && o.waitsFor(other.request) && !other.Started.IsZero() {
 				out.Ahead = &other
 			}
 		}
@@ -83,14 +83,17 @@ func (o operation) stalled() bool {
 func (c *Console) explainStall(ctx context.Context, o operation) string {
 	now := c.counts(ctx)
 	queue, _ := now.queue(o.Selection.Queue)
-	switch waitsForTurn := o.Progress.Read == 0; {
+	if o.Selection.Waiting || o.Action.OnQueue {
+		queue.DLQ = deadletter.Depth{} // it plays no part
+	}
+	switch waitsForTurn := o.Progress.Read == 0 && !o.Action.OnQueue; {
 	case o.Action.Sends && c.client.PublishBlocked():
 		return "the broker is short of memory or disk, and takes no messages until its alarm ends"
 	case now.Err != nil:
 		return now.Err.Error()
 	case queue.DLQ.Unknown:
 		return "the dead-letter queue is not answering, and may have no leader"
-	case waitsForTurn && c.isReading(queue.Name):
+	case waitsForTurn && c.isReading(o.Selection):
 		return "this console is reading the queue, and that goes first"
 	case waitsForTurn && queue.DLQ.Consumers > 0:
 		return "someone else is reading the queue"
@@ -102,7 +105,7 @@ func (c *Console) explainStall(ctx context.Context, o operation) string {
 
 // checkAfterFailure counts the messages that were dealt with and yet are still in place, as
 // they are when a lost connection takes their acks with it.
-func checkAfterFailure(ctx context.Context, source *deadletter.Source, req request, progress deadletter.Progress, failure error) (interrupted bool, unremoved int) {
+func checkAfterFailure(ctx context.Context, source source, req request, progress deadletter.Progress, failure error) (interrupted bool, unremoved int) {
 	refusals := []error{deadletter.ErrNoDestination, topology.ErrMissing, scheduler.ErrUnroutable, scheduler.ErrTooLarge, confirm.ErrRefused}
 	interrupted = !slices.ContainsFunc(refusals, func(refusal error) bool { return errors.Is(failure, refusal) })
 	if progress.Done == 0 {
@@ -132,7 +135,7 @@ func newReplayedSet(rows []row, asOf time.Time) replayedSet {
 }
 
 func (set replayedSet) failedAgain(r row) bool {
-	if !r.Parked.After(set.after) {
+	if !r.At.After(set.after) {
 		return false
 	}
 	_, found := slices.BinarySearch(set.identities, r.identity)

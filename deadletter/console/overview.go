@@ -31,6 +31,7 @@ var conditions = []condition{
 		return q.Unknown || q.DLQ.Unknown || q.Suspects.Unknown || q.WaitingUnknown()
 	}},
 	{"Retries cannot return", bad, func(q deadletter.QueueStatus) bool { return q.HeldBack() > 0 }},
+	{"Paused", warning, func(q deadletter.QueueStatus) bool { return q.Paused }},
 	{"No consumer", bad, func(q deadletter.QueueStatus) bool { return unattended(q) && q.Messages > 0 }},
 	{"Messages parked", bad, func(q deadletter.QueueStatus) bool { return q.Parked() > 0 }},
 	{"Crash suspected", warning, func(q deadletter.QueueStatus) bool { return q.Suspects.Messages > 0 }},
@@ -40,7 +41,9 @@ var conditions = []condition{
 	{"Being read", warning, func(q deadletter.QueueStatus) bool { return q.DLQ.Consumers > 0 && q.Parked() == 0 }},
 }
 
-func unattended(q deadletter.QueueStatus) bool { return q.Exists && !q.Unknown && q.Consumers == 0 }
+func unattended(q deadletter.QueueStatus) bool {
+	return q.Exists && !q.Unknown && !q.Paused && q.Consumers == 0
+}
 
 // queueRow is one line of the overview.
 type queueRow struct {
@@ -78,7 +81,7 @@ func (c *Console) showOverview(w http.ResponseWriter, r *http.Request, _ selecti
 	o := overview{Counts: c.counts(r.Context())}
 	for _, queue := range o.Counts.Queues {
 		row := newQueueRow(queue)
-		if o.Rows = append(o.Rows, row); row.Conditions[0].Tone == bad {
+		if o.Rows = append(o.Rows, row); slices.ContainsFunc(row.Conditions, func(c condition) bool { return c.Tone == bad }) {
 			o.InTrouble++
 		}
 	}

@@ -81,7 +81,7 @@ func (c *Console) showQueue(w http.ResponseWriter, r *http.Request, s selection)
 	q.Messages = paginate(m.Rows, s.page)
 	_, mistyped := s.filter(time.Now())
 	q.Actionable = !c.config.ReadOnly && mistyped == nil && m.Count > 0
-	if !slices.ContainsFunc(operations, operation.Running) {
+	if !s.Waiting && !slices.ContainsFunc(operations, operation.Running) {
 		q.Flow.reconcile(q.Listing, c.depthOf(now, s))
 	}
 	return c.show(w, page{template: "queue", Selection: s, refresh: refreshFor(q.Listing), Content: q})

@@ -27,8 +27,9 @@ const (
 
 // reading keeps the snapshot of one selection current, for every page that shows it. Console.mu guards it.
 type reading struct {
-	queue string
-	last  *snapshot
+	queue   string
+	waiting bool
+	last    *snapshot
 	// depth is how many messages the source held for last, or -1 if that is unknown.
 	depth   int
 	err     error
@@ -63,7 +64,7 @@ func (c *Console) list(r *http.Request, s selection, now counts) listing {
 		if c.evictReadings(); len(c.readings) >= maxReadings {
 			return listing{Running: true}
 		}
-		current = &reading{queue: s.Queue, expired: true}
+		current = &reading{queue: s.Queue, waiting: s.Waiting, expired: true}
 		c.readings[key] = current
 	}
 	current.used = time.Now()
@@ -95,6 +96,8 @@ func (r *reading) differs(d depth) bool {
 func (r *reading) due(d depth, visited bool) bool {
 	age, took := time.Since(r.ended), r.ended.Sub(r.began)
 	switch {
+	case r.waiting && !visited && r.err == nil: // their count never rests, and a reading copies each
+		return r.expired
 	case r.expired || age > maxSnapshotAge:
 		return true
 	case r.err != nil:
@@ -113,7 +116,7 @@ func (c *Console) startReading(r *reading, s selection, d depth) {
 	done, found := make(chan struct{}), new(atomic.Int64)
 	err := c.spawn(func() {
 		defer close(done)
-		snap, err := takeSnapshot(c.workCtx, c.source(s), s, found)
+		snap, err := c.takeSnapshot(c.workCtx, s, found)
 		c.mu.Lock()
 		defer c.mu.Unlock()
 		if r.err, r.done, r.ended = err, nil, time.Now(); err == nil {
@@ -153,12 +156,12 @@ func (c *Console) dropSnapshots(queue string) {
 	}
 }
 
-// isReading reports whether this console is reading a queue's messages.
-func (c *Console) isReading(queue string) bool {
+// isReading reports whether this console is reading the source of s.
+func (c *Console) isReading(s selection) bool {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	for _, r := range c.readings {
-		if r.queue == queue && r.done != nil {
+		if r.queue == s.Queue && r.waiting == s.Waiting && r.done != nil {
 			return true
 		}
 	}

@@ -28,7 +28,7 @@ type request struct {
 
 // parseRequest holds an operation to what was counted: the same span of time, no more messages, and none parked since.
 func parseRequest(r *http.Request, s selection) (request, error) {
-	req := request{Action: actions[r.URL.Query().Get("view")], Selection: s}
+	req := request{Action: actionOf(r), Selection: s}
 	bad := func(field, want string) (request, error) {
 		return req, refusal{http.StatusBadRequest, fmt.Sprintf("The %s is %q; it must be %s.", field, r.PostFormValue(field), want)}
 	}
@@ -46,7 +46,7 @@ func parseRequest(r *http.Request, s selection) (request, error) {
 		return req, refusal{http.StatusBadRequest, err.Error() + "."}
 	}
 	req.filter = req.filter.Confirmed(req.Count, req.asOf)
-	if req.Action.Sends && r.PostFormValue("full-speed") == "" {
+	if req.Action == replay && r.PostFormValue("full-speed") == "" {
 		if req.Rate, err = strconv.ParseFloat(r.PostFormValue("rate"), 64); err != nil || !(req.Rate > 0) || math.IsInf(req.Rate, 0) {
 			return bad("rate", "a number of messages per second, above 0")
 		}
@@ -55,8 +55,16 @@ func parseRequest(r *http.Request, s selection) (request, error) {
 	return req, nil
 }
 
+// waitsFor reports whether r must come after an earlier request on its queue. A pause never waits for a slow replay.
+func (r request) waitsFor(earlier request) bool {
+	if r.Action.OnQueue || earlier.Action.OnQueue {
+		return r.Action.OnQueue == earlier.Action.OnQueue
+	}
+	return r.Selection.Waiting == earlier.Selection.Waiting
+}
+
 // requestID digests a question. Its details must name the earlier operation that was like it,
 // so that asking again once that has ended is a new question.
 func requestID(a *action, s selection, details ...string) string {
-	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(strings.Join(append(details, a.Name, s.key()), "\x00"))))
+	return fmt.Sprintf("%.8x", sha256.Sum256([]byte(strings.Join(append(details, a.Name, a.scope(s)), "\x00"))))
 }

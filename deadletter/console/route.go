@@ -23,13 +23,14 @@ var (
 	// globalViews need no queue.
 	globalViews = map[string]view{"": (*Console).showOverview, "operations": (*Console).showOperations}
 	readViews   = map[string]view{
-		"": (*Console).showQueue, "flow": (*Console).showFlow, "again": (*Console).readAgain,
-		"message": (*Console).showMessage, "body": (*Console).sendBody, "operation": (*Console).showOperation,
-		"export": (*Console).sendExport, edit.Name: (*Console).showEdit,
-		replay.Name: (*Console).confirm, purge.Name: (*Console).confirm,
+		"": (*Console).showQueue, "flow": (*Console).showFlow, "again": (*Console).readAgain, "operation": (*Console).showOperation,
+		"message": (*Console).showMessage, "body": (*Console).sendBody, "export": (*Console).sendExport,
+		replay.Name: (*Console).confirm, purge.Name: (*Console).confirm, wake.Name: (*Console).confirm, park.Name: (*Console).confirm,
+		edit.Name: (*Console).showEdit, pause.Name: (*Console).confirmPause, resume.Name: (*Console).confirmPause,
 	}
 	writeViews = map[string]view{
-		edit.Name: (*Console).startEdit, replay.Name: (*Console).startOperation, purge.Name: (*Console).startOperation, "stop": (*Console).stopOperation,
+		replay.Name: (*Console).startOperation, purge.Name: (*Console).startOperation, wake.Name: (*Console).startOperation, park.Name: (*Console).startOperation,
+		edit.Name: (*Console).startEdit, pause.Name: (*Console).startPause, resume.Name: (*Console).startPause, "stop": (*Console).stopOperation,
 	}
 )
 
@@ -59,7 +60,7 @@ func (c *Console) dispatch(w http.ResponseWriter, r *http.Request, s selection) 
 	switch {
 	case c.config.ReadOnly && writeViews[name] != nil:
 		return refusal{http.StatusForbidden, "This console is read-only."}
-	case views[name] == nil:
+	case views[name] == nil, actionOf(r) != nil && !c.allows(actionOf(r), s), s.Waiting && !c.isWorkQueue(s.Queue):
 		return refusal{http.StatusNotFound, "There is no such page."}
 	case !c.serves(r.Context(), s.Queue):
 		return refusal{http.StatusNotFound, fmt.Sprintf("This console has no queue named %q.", s.Queue)}

@@ -32,7 +32,7 @@ var filterFields = []filterField{
 }
 
 var (
-	ownID           = regexp.MustCompile(`^[0-9a-f]{16}$`)
+	ownID           = regexp.MustCompile(`^[0-9a-fA-F]{16}$`)
 	headerSeparator = regexp.MustCompile(`=|: `)
 )
 
@@ -61,6 +61,8 @@ func setSince(f *deadletter.Filter, text string, now time.Time) (err error) {
 // selection is the messages that a URL is about.
 type selection struct {
 	Queue string
+	// Waiting selects the messages that wait to return to it, in place of the parked ones.
+	Waiting bool
 	// Messages are the IDs of chosen messages. With any, the other fields only say which list to go back to.
 	Messages []string
 	// Cause is the key of a group of failures.
@@ -72,12 +74,12 @@ type selection struct {
 }
 
 func parseSelection(query url.Values) selection {
-	s := selection{Queue: query.Get("queue"), Cause: query.Get("cause"), typed: map[string]string{}}
+	s := selection{Queue: query.Get("queue"), Waiting: query.Has("waiting"), Cause: query.Get("cause"), typed: map[string]string{}}
 	s.Messages = slices.Compact(slices.Sorted(slices.Values(query["message"])))
 	if page, err := strconv.Atoi(strings.TrimSpace(query.Get("page"))); err == nil {
 		s.page = max(page, 1) - 1
 	}
-	for _, field := range filterFields {
+	for _, field := range s.Fields() {
 		if value := strings.TrimSpace(query.Get(field.Name)); value != "" {
 			s.typed[field.Name] = value
 		}
@@ -113,6 +115,12 @@ type filledField struct {
 // Fields are all the boxes of the filter form.
 func (s selection) Fields() (fields []filledField) {
 	for _, field := range filterFields {
+		switch {
+		case s.Waiting && field.Name == "handler": // a waiting message names none
+			continue
+		case s.Waiting && field.Name == "within":
+			field.Label = "Failed since"
+		}
 		filled := filledField{filterField: field, Value: s.typed[field.Name]}
 		if filled.Value != "" {
 			filled.Err = field.apply(&deadletter.Filter{}, filled.Value, time.Now())
@@ -132,6 +140,9 @@ func (s selection) Query() url.Values {
 	values := map[string]string{"queue": s.Queue, "cause": s.Cause}
 	if maps.Copy(values, s.typed); s.page > 0 {
 		values["page"] = strconv.Itoa(s.page + 1)
+	}
+	if s.Waiting {
+		values["waiting"] = "1"
 	}
 	query := url.Values{"message": s.Messages}
 	for name, value := range values {
@@ -165,8 +176,30 @@ func (s selection) readingKey() string { return s.Group("").key() }
 // Narrowed reports whether s may leave out some of the queue's messages.
 func (s selection) Narrowed() bool { return len(s.Messages)+len(s.typed)+len(s.Cause) > 0 }
 
-// All is every message of the queue.
-func (s selection) All() selection { return selection{Queue: s.Queue} }
+// State is the word for its messages.
+func (s selection) State() string {
+	if s.Waiting {
+		return "waiting"
+	}
+	return "parked"
+}
+
+// Noun is what one of its messages is called. Most pages are about parked ones, which need no adjective.
+func (s selection) Noun() string {
+	if s.Waiting {
+		return "waiting message"
+	}
+	return "message"
+}
+
+// All is s with no filter, cause or chosen message.
+func (s selection) All() selection { return selection{Queue: s.Queue, Waiting: s.Waiting} }
+
+// AllParked is every parked message of the queue.
+func (s selection) AllParked() selection { return selection{Queue: s.Queue} }
+
+// AllWaiting is every waiting message of the queue.
+func (s selection) AllWaiting() selection { return selection{Queue: s.Queue, Waiting: true} }
 
 // Untyped is s with the filter form emptied.
 func (s selection) Untyped() selection {

@@ -41,7 +41,7 @@ type snapshot struct {
 type row struct {
 	ID, Name, Reason string
 	Retries, Size    int
-	Parked           time.Time
+	At               time.Time // when it was parked, or is due
 
 	group *group
 	// identity stays the same when the message is replayed and parked again, as its ID does not.
@@ -58,11 +58,11 @@ type group struct {
 var identitySeed = maphash.MakeSeed()
 
 // takeSnapshot reads all the causes of s, and counts what it has found so far.
-func takeSnapshot(ctx context.Context, source *deadletter.Source, s selection, found *atomic.Int64) (*snapshot, error) {
+func (c *Console) takeSnapshot(ctx context.Context, s selection, found *atomic.Int64) (*snapshot, error) {
 	snap := &snapshot{Began: time.Now()}
 	filter, _ := s.Group("").filter(snap.Began)
 	groups := map[string]*group{}
-	for m, err := range source.List(ctx, filter) {
+	for m, err := range c.messages(ctx, s, filter) {
 		if err != nil {
 			snap.Partial = errors.Is(err, deadletter.ErrPartial)
 			if snap.Partial || errors.Is(err, topology.ErrMissing) || errors.Is(err, deadletter.ErrNotFound) {
@@ -86,20 +86,20 @@ func takeSnapshot(ctx context.Context, source *deadletter.Source, s selection, f
 	return snap, nil
 }
 
-func newRow(m deadletter.Message, g *group) row {
+func newRow(m listedMessage, g *group) row {
 	identity := maphash.String(identitySeed, m.UUID)
 	if m.UUID == "" {
 		identity = maphash.Bytes(identitySeed, m.Body)
 	}
 	return row{
-		ID: m.ID, Name: nameOf(m), Reason: clip(m.Reason), Retries: m.Retries, Size: len(m.Body), Parked: m.Parked,
+		ID: m.ID, Name: nameOf(m.Message), Reason: clip(m.Reason), Retries: m.Retries, Size: len(m.Body), At: m.At,
 		group: g, identity: identity,
 	}
 }
 
 func nameOf(m deadletter.Message) string { return cmp.Or(clip(printable(m.UUID)), m.ID) }
 
-func addToGroup(groups map[string]*group, m deadletter.Message) *group {
+func addToGroup(groups map[string]*group, m listedMessage) *group {
 	key := m.CauseKey()
 	if groups[key] == nil && len(groups) >= maxGroups {
 		key = ""
@@ -114,10 +114,10 @@ func addToGroup(groups map[string]*group, m deadletter.Message) *group {
 	if g.Count++; m.Output {
 		g.outputs++
 	}
-	if g.First.IsZero() || (!m.Parked.IsZero() && m.Parked.Before(g.First)) {
-		g.First = m.Parked
+	if g.First.IsZero() || (!m.failed.IsZero() && m.failed.Before(g.First)) {
+		g.First = m.failed
 	}
-	g.Last = later(g.Last, m.Parked)
+	g.Last = later(g.Last, m.failed)
 	if to, known := m.Destination(); !known || g.destinations[to] > 0 || len(g.destinations) < maxDestinations {
 		g.destinations[to]++
 	}
@@ -125,7 +125,7 @@ func addToGroup(groups map[string]*group, m deadletter.Message) *group {
 }
 
 func (snap *snapshot) keepOldestRows() {
-	slices.SortFunc(snap.rows, func(a, b row) int { return cmp.Or(a.Parked.Compare(b.Parked), strings.Compare(a.ID, b.ID)) })
+	slices.SortFunc(snap.rows, func(a, b row) int { return cmp.Or(a.At.Compare(b.At), strings.Compare(a.ID, b.ID)) })
 	snap.rows = slices.Delete(snap.rows, min(len(snap.rows), maxRows), len(snap.rows))
 }
 

@@ -1,6 +1,7 @@
 package browsertest
 
 import (
+	"fmt"
 	"net/http"
 	"sync/atomic"
 	"testing"
@@ -118,6 +119,8 @@ func TestALostConnectionIsExplainedAndLeavesATrace(t *testing.T) {
 	s.Connect(deadletter.Config{URL: proxy.URL(), ManagementURL: testenv.ManagementURL(t)})
 	w := open(t, s.Serve(console.Config{User: func(*http.Request) string { return "on-call" }})+"?queue=orders&view=replay&error=card")
 	replaySlowly(w, "5")
+	// Past the first small batches, a message that was sent stays unacked for seconds.
+	w.until(`document.querySelector("progress").value > 9`)
 	proxy.Stall()
 	w.await("#stall", "Nothing is moving: the broker has not answered")
 
@@ -130,7 +133,9 @@ func TestALostConnectionIsExplainedAndLeavesATrace(t *testing.T) {
 	w.inspect("operations")
 	w.follow("#operations a")
 	w.await("#doubt", "went out but could not be removed")
-	assert.Greater(t, testenv.Depth(t, s.URL, "orders")+testenv.Depth(t, s.URL, "orders.dlq"), 300, "the warning is true")
+	assert.Eventually(t, func() bool { // the page reads the DLQ, which hides its messages for a moment
+		return testenv.Depth(t, s.URL, "orders")+testenv.Depth(t, s.URL, "orders.dlq") > 300
+	}, rig.Patience, 5*rig.Tick, "the warning is true")
 }
 
 func TestPagesRecoverWhenTheConsoleRestarts(t *testing.T) {
@@ -169,11 +174,12 @@ func TestATimeFilterHoldsStillBetweenTheCountAndTheOperation(t *testing.T) {
 	})
 	aged := time.After(margin)
 	w.do(chromedp.Navigate(root + "?queue=orders&view=purge&within=1h"))
-	w.await("h1", "Delete 20 messages?")
+	w.await("#confirm button")
+	counted := evaluate[int](w, "Number(document.forms.confirm.count.value)") // 20, unless the machine is very slow
 	<-aged
 	w.follow("#confirm button")
-	w.await("h1", "Deleted 20 messages")
-	s.AwaitDepth("orders.dlq", 0)
+	w.await("h1", fmt.Sprintf("Deleted %d messages", counted))
+	s.AwaitDepth("orders.dlq", 20-counted)
 }
 
 func TestAReplaySaysWhereAnOutputGoes(t *testing.T) {

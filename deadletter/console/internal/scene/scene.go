@@ -102,6 +102,21 @@ func (s *Scene) Park(queue string, n int, each func(i int) Parked) {
 	})
 }
 
+// Wait puts n retries in a work queue's tier of one hour.
+func (s *Scene) Wait(queue string, n int, reason func(i int) string) {
+	s.t.Helper()
+	tier := Scheme.Tier(queue, time.Hour, 0)
+	s.Declare(tier)
+	s.Fill(tier.Name, n, func(i int) amqp091.Publishing {
+		now := time.Now()
+		record := delivery.Record{
+			Queue: queue, Retries: 1, FirstFailed: now, LastFailed: now, Due: now.Add(time.Hour),
+			History: []delivery.Failure{{At: now, Error: reason(i)}},
+		}
+		return wire.Copy(amqp091.Delivery{RoutingKey: queue, MessageId: uuid.NewString()}, record)
+	})
+}
+
 // AwaitDepth waits until a queue has n ready messages.
 func (s *Scene) AwaitDepth(queue string, n int) {
 	s.t.Helper()
