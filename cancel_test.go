@@ -67,7 +67,7 @@ func TestAnotherServiceCancelsAndReschedules(t *testing.T) {
 			t.Parallel()
 			config := millpond.Config{AMQP: amqp.NewDurableQueueConfig(url), Handlers: map[string]millpond.Policy{"handler": {Dedup: newDedup(t)}}}
 			producer, r := rig.New(t, config), rig.New(t, config)
-			var sub millpond.Subscriber = r.Subscriber(millpond.SubscriberConfig{})
+			sub := r.Subscriber(millpond.SubscriberConfig{})
 			if name == "stock subscriber" {
 				adapted, err := r.Adapt(config.AMQP)
 				require.NoError(t, err)
