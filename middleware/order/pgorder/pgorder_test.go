@@ -1,9 +1,14 @@
 package pgorder_test
 
 import (
+	"context"
+	"sync"
 	"testing"
+	"time"
 
+	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
+	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/internal/testenv"
@@ -39,4 +44,56 @@ func TestConformance(t *testing.T) {
 			ordertest.Run(t, func(*testing.T) order.Store { return store })
 		})
 	}
+}
+
+func TestASaveThatArrivesLateUndoesNothing(t *testing.T) {
+	t.Parallel()
+	ctx, url := t.Context(), testenv.PostgresURL(t)
+	store := open(t, url)
+	_, _, err := store.Lease(ctx, "orders", "ann", time.Minute)
+	require.NoError(t, err)
+
+	config, err := pgxpool.ParseConfig(url)
+	require.NoError(t, err)
+	config.PrepareConn = func(context.Context, *pgx.Conn) (bool, error) {
+		return store.Save(ctx, "orders", "ann", map[string][]byte{"a": {2}, "b": {2}})
+	}
+	pool, err := pgxpool.NewWithConfig(ctx, config)
+	require.NoError(t, err)
+	defer pool.Close()
+	late, err := pgorder.New(pool, pgorder.Config{})
+	require.NoError(t, err)
+	_, err = late.Save(ctx, "orders", "ann", map[string][]byte{"a": {1}, "b": nil})
+	require.ErrorContains(t, err, "overtaken")
+	records, err := store.Load(ctx, "orders")
+	require.NoError(t, err)
+	require.Equal(t, map[string][]byte{"a": {2}, "b": {2}}, records)
+}
+
+func TestSetUp(t *testing.T) {
+	t.Parallel()
+	ctx, pool := t.Context(), connect(t, testenv.PostgresURL(t)+"&default_transaction_isolation=serializable")
+	_, err := pgorder.New(nil, pgorder.Config{})
+	require.ErrorContains(t, err, "the pool is nil")
+	_, err = pgorder.New(pool, pgorder.Config{Table: "app.order"})
+	require.ErrorContains(t, err, "put the schema's name in Schema")
+
+	migrated, err := pgorder.New(pool, pgorder.Config{Table: "order"})
+	require.NoError(t, err)
+	_, err = migrated.Owner(ctx, "orders")
+	require.ErrorContains(t, err, `table "order" does not exist; call CreateTable`)
+	_, err = pool.Exec(ctx, migrated.SQL())
+	require.NoError(t, err)
+	_, err = migrated.Owner(ctx, "orders")
+	require.NoError(t, err)
+
+	store, err := pgorder.New(pool, pgorder.Config{})
+	require.NoError(t, err)
+	var instances sync.WaitGroup
+	for range 4 {
+		instances.Go(func() { assert.NoError(t, store.CreateTable(ctx)) })
+	}
+	instances.Wait()
+	_, err = pool.Exec(ctx, "SELECT queue, name, value, expires_at, last_call FROM millpond_order")
+	require.NoError(t, err)
 }

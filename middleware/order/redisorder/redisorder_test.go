@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net"
+	"strconv"
 	"testing"
 	"time"
 
@@ -90,4 +91,74 @@ func TestACallReturnsWhenItsContextEnds(t *testing.T) {
 	defer cancel()
 	_, err = store.Owner(ctx, testenv.Name(t))
 	require.ErrorIs(t, err, context.DeadlineExceeded)
+}
+
+// before is a hook that runs ahead of each call.
+type before func()
+
+func (before) DialHook(next redis.DialHook) redis.DialHook          { return next }
+func (before) ProcessHook(next redis.ProcessHook) redis.ProcessHook { return next }
+func (b before) ProcessPipelineHook(next redis.ProcessPipelineHook) redis.ProcessPipelineHook {
+	return func(ctx context.Context, cmds []redis.Cmder) error {
+		if cmds[0].Name() == "eval" {
+			b()
+		}
+		return next(ctx, cmds)
+	}
+}
+
+func hooked(t *testing.T, hook before) *redisorder.Store {
+	client := connect(t, testenv.RedisURL(t))
+	client.AddHook(hook)
+	return redisorder.New(client)
+}
+
+func TestASaveThatArrivesLateUndoesNothing(t *testing.T) {
+	t.Parallel()
+	ctx, queue, store := t.Context(), testenv.Name(t), redisorder.New(connect(t, testenv.RedisURL(t)))
+	_, _, err := store.Lease(ctx, queue, "ann", time.Minute)
+	require.NoError(t, err)
+	late := hooked(t, func() {
+		_, err := store.Save(ctx, queue, "ann", map[string][]byte{"a": {2}, "b": {2}})
+		assert.NoError(t, err)
+	})
+	_, err = late.Save(ctx, queue, "ann", map[string][]byte{"a": {1}, "b": nil})
+	require.ErrorContains(t, err, "overtaken")
+	records, err := store.Load(ctx, queue)
+	require.NoError(t, err)
+	require.Equal(t, map[string][]byte{"a": {2}, "b": {2}}, records)
+}
+
+func TestALoadGoesInStepsAndFailsIfRedisLosesTheRest(t *testing.T) {
+	t.Parallel()
+	ctx, queue, client := t.Context(), testenv.Name(t), connect(t, testenv.RedisURL(t))
+	records := map[string][]byte{}
+	for i := range 3000 {
+		records[fmt.Sprint(i)] = []byte{1}
+	}
+	_, err := redisorder.New(client).Save(ctx, queue, "ann", records)
+	require.NoError(t, err)
+	steps := 0
+	_, err = hooked(t, func() {
+		if steps++; steps == 2 {
+			client.Del(ctx, "millpond:order:"+queue)
+		}
+	}).Load(ctx, queue)
+	require.ErrorContains(t, err, "may have restarted")
+}
+
+func TestStoredFormat(t *testing.T) {
+	t.Parallel()
+	ctx, prefix, client := t.Context(), testenv.Name(t), connect(t, testenv.RedisURL(t))
+	store := redisorder.New(client).WithPrefix(prefix)
+	_, _, err := store.Lease(ctx, "orders", "ann", time.Hour)
+	require.NoError(t, err)
+	_, err = store.Save(ctx, "orders", "ann", map[string][]byte{"key:a": []byte("book")})
+	require.NoError(t, err)
+
+	hash := client.HGetAll(ctx, prefix+"orders").Val()
+	require.Equal(t, map[string]string{"owner": "ann", "r:key:a": "book", "until": hash["until"], "call": hash["call"]}, hash)
+	until, err := strconv.ParseInt(hash["until"], 10, 64)
+	require.NoError(t, err)
+	require.WithinDuration(t, client.Time(ctx).Val().Add(time.Hour), time.UnixMilli(until), time.Minute)
 }
