@@ -27,17 +27,33 @@ func newTimeout(timeout time.Duration) (message.HandlerMiddleware, error) {
 		return nil, fmt.Errorf("field Timeout is %s; use at least 1ms, such as 30*time.Second, or millpond.NoTimeout", timeout)
 	}
 	cause := fmt.Errorf("%w of %s", ErrTimeout, timeout)
-	return scheduler.Middleware(func(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
-		parent := msg.Context()
-		ctx, cancel := context.WithTimeoutCause(parent, timeout, cause)
+	within := func(ctx context.Context, timedOut func(), call func(context.Context) error) error {
+		ctx, cancel := context.WithTimeoutCause(ctx, timeout, cause)
 		defer cancel()
-		defer time.AfterFunc(timeout, d.TimedOut).Stop()
-		defer msg.SetContext(parent)
-		msg.SetContext(ctx)
-		outputs, err := next(msg)
+		defer time.AfterFunc(timeout, timedOut).Stop()
+		err := call(ctx)
 		if err != nil && !errors.Is(err, ErrTimeout) && errors.Is(context.Cause(ctx), ErrTimeout) {
 			err = fmt.Errorf("%w: %w", cause, err)
 		}
+		return err
+	}
+	// A batch's time in being gathered, or in calls with a slow neighbour, is no message's fault.
+	eachCall := func(next scheduler.BatchCall) scheduler.BatchCall {
+		return func(ctx context.Context, members []*scheduler.Member) error {
+			return within(ctx, members[0].TimedOut, func(ctx context.Context) error { return next(ctx, members) })
+		}
+	}
+	return scheduler.Middleware(func(d *scheduler.Delivery, next message.HandlerFunc, msg *message.Message) (outputs []*message.Message, err error) {
+		if d.Batched() {
+			defer d.AddBatchStep(eachCall)()
+			return next(msg)
+		}
+		defer msg.SetContext(msg.Context())
+		err = within(msg.Context(), d.TimedOut, func(ctx context.Context) error {
+			msg.SetContext(ctx)
+			outputs, err = next(msg)
+			return err
+		})
 		return outputs, err
 	}, nil), nil
 }

@@ -87,7 +87,7 @@ func (c *channel) Consume(ctx context.Context, prefetch int) error {
 		next.tag = fmt.Sprintf("%.240s-%d", next.tag, c.consumers)
 	}
 	c.consumer = next
-	c.acks.startConsumer(prefetch, c.settings.Concurrency)
+	c.acks.startConsumer(prefetch, c.session.Slots())
 	standsBy := false
 	if amqpconfig.HasSingleActiveConsumer(c.amqp) {
 		// The broker does not say which consumer is active, but the first one is.

@@ -71,7 +71,9 @@ var (
 	// context.Canceled, which the router does not log.
 	ErrInterrupted = fmt.Errorf("interrupted; the message returns to its queue: %w", context.Canceled)
 
+	// ErrGoexit is the failure of a call that never returned.
+	ErrGoexit = errors.New("the handler called runtime.Goexit, as t.FailNow does")
+
 	errHandlerNacked = errors.New("the handler called Nack")
 	errNackedOutside = errors.New("nacked: a middleware in front of Millpond's failed, and the router's log has its error")
-	errGoexit        = errors.New("the handler called runtime.Goexit, as t.FailNow does")
 )

@@ -85,7 +85,7 @@ func (d *Delivery) pass(st *step, next message.HandlerFunc, outer *message.Messa
 	msg.Metadata = outer.Metadata
 	msg.SetContext(&deliveryContext{outer.Context(), d, msg})
 	d.msg, d.identity, d.fate, d.failure = msg, "", fate{}, nil
-	d.started, d.result = time.Now(), errGoexit
+	d.started, d.result = time.Now(), ErrGoexit
 	defer func() {
 		if value := recover(); value != nil {
 			d.result = newPanicError(value)
@@ -131,13 +131,18 @@ func (d *Delivery) decide(depth int, err error) error {
 }
 
 // ask survives a panic in a function of the user's, such as a retry rule.
-func (d *Delivery) ask(decider Decider, err error) (decided error) {
+func (d *Delivery) ask(decider Decider, err error) error {
+	return Recover(func() error { return decider.Decide(d, err) })
+}
+
+// Recover returns a panic in call as its error.
+func Recover(call func() error) (err error) {
 	defer func() {
 		if value := recover(); value != nil {
-			decided = newPanicError(value)
+			err = newPanicError(value)
 		}
 	}()
-	return decider.Decide(d, err)
+	return call()
 }
 
 // Call runs next. A panic or a Nack comes back as an error, and outputs that came with

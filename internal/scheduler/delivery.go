@@ -19,6 +19,7 @@ type Delivery struct {
 	Prepared Prepared
 	// Applying is the pond whose middleware is running, so that one added twice applies once.
 	Applying any
+	InBatch
 
 	settler       settler
 	acked, nacked <-chan struct{} // the router's verdict

@@ -175,12 +175,11 @@ func (d *Delivery) storeCopy(onConfirmed func()) (err error) {
 
 // keepSafely survives a panic in the user's store or publisher, with no router left to catch it.
 func (c *pendingCopy) keepSafely(ctx context.Context) (kind delivery.Kind, err error) {
-	defer func() {
-		if value := recover(); value != nil {
-			err = newPanicError(value)
-		}
-	}()
-	return c.keep(ctx, c.record)
+	err = Recover(func() error {
+		kind, err = c.keep(ctx, c.record)
+		return err
+	})
+	return kind, err
 }
 
 func (d *Delivery) report() {
@@ -190,7 +189,7 @@ func (d *Delivery) report() {
 	}
 	outcome := delivery.Outcome{
 		Kind: cmp.Or(d.fate.kind, delivery.Handled), Err: d.fate.err, Message: d.msg, Started: d.started, Duration: d.took,
-		Retry: d.Record.Retries, Due: d.Record.Due, Replayed: !d.Record.Replayed.IsZero(),
+		Retry: d.Record.Retries, Due: d.Record.Due, Replayed: !d.Record.Replayed.IsZero(), Batch: d.BatchSize,
 	}
 	if d.fate.copy != nil {
 		outcome.Delay = d.fate.copy.wait.Delay

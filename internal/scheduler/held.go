@@ -34,6 +34,8 @@ type held struct {
 	remembered  *earlierCall
 	earlier     *earlierCall // to be consulted at its turn
 	place       place
+	sequence    uint64 // among the messages of batches
+	joined      bool
 }
 
 func (session *Session) newHeld(a Arrival) *held {

@@ -46,7 +46,7 @@ func (session *Session) RunAlone(fetch func() (*Arrival, error)) (found bool, er
 	}
 
 	h := session.newHeld(*arrival)
-	h.ended, h.inSlot = make(chan struct{}), true
+	h.ended, h.inSlot, h.RunsAlone = make(chan struct{}), true, true
 	if order := session.order.Load(); order != nil {
 		h.readKey(order)
 	}

@@ -46,6 +46,11 @@ type scheduler struct {
 	status              status
 	recordsInPlace      map[uint64]delivery.Record // by fingerprint
 
+	serial   bool // Concurrency is 1, or was before it counted batches
+	reopen   bool // since a consumer that cannot be replaced needs another prefetch
+	batching *Batching
+	batcher  *batcher
+
 	id           string // as an owner
 	handlerKnown bool
 	lease        *lease
@@ -65,6 +70,9 @@ func (s *scheduler) update(change func()) {
 func (s *scheduler) dispatch() {
 	for h := s.next(); h != nil; h = s.next() {
 		go s.work(h)
+	}
+	if s.batcher != nil {
+		s.batcher.dispatch()
 	}
 	if s.toPrepare() > 0 {
 		wake(s.wakePreparer)
@@ -86,7 +94,7 @@ func (s *scheduler) mayStart() bool {
 	if s.session == nil || s.session.isOrdered() && (s.lease == nil || s.sub.orderOutage.Load() != nil || !s.lease.valid()) {
 		return false
 	}
-	return s.flow <= FlowOne && (s.probe == nil || !s.probes()) && s.backoffs == 0 && (!s.stopping() || s.mayFinish())
+	return s.flow <= FlowOne && (s.probe == nil || !s.probes()) && s.backoffs == 0 && !s.reopen && (!s.stopping() || s.mayFinish())
 }
 
 // mayFinish reports that a stopping subscription has time for another of the calls that it kept.
@@ -118,7 +126,9 @@ func (s *scheduler) next() *held {
 		return nil
 	}
 	s.busy++
-	s.started[h], h.inSlot = struct{}{}, true
+	if s.started[h], h.inSlot = struct{}{}, true; s.batcher != nil {
+		s.batcher.started(h)
+	}
 	if s.probes() {
 		s.probe = h
 	}
@@ -282,7 +292,11 @@ func (s *scheduler) enqueue(h *held, first bool) {
 	delete(s.started, h)
 	s.waitingBytes += h.size
 	if first {
-		s.ready = slices.Insert(s.ready, 0, h)
+		at := 0
+		for at < len(s.ready) && s.ready[at].sequence > 0 && s.ready[at].sequence < h.sequence { // a batch returns in any order
+			at++
+		}
+		s.ready = slices.Insert(s.ready, at, h)
 	} else {
 		s.fetched = append(s.fetched, h)
 	}
@@ -315,11 +329,13 @@ func (s *scheduler) postpone(h *held, pause time.Duration) {
 			s.recordsInPlace[h.Fingerprint] = h.Record
 		}
 		s.requeue(h)
+		s.beginBatches()
 	})
 }
 
 func (s *scheduler) requeue(h *held) {
 	again := h.renewed()
+	again.sequence = h.sequence
 	if k := h.place.key; k != nil {
 		k.current, again.place, h.place = again, h.place, place{}
 	}

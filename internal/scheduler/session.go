@@ -42,6 +42,13 @@ func (session *Session) Context() context.Context { return session.ctx }
 
 func (session *Session) isOrdered() bool { return session.order.Load() != nil }
 
+// Slots is how many calls can run at once.
+func (session *Session) Slots() int {
+	session.scheduler.mu.Lock()
+	defer session.scheduler.mu.Unlock()
+	return session.scheduler.Concurrency
+}
+
 // Stopping reports that the subscription is closing.
 func (session *Session) Stopping() bool { return session.scheduler.stopping() }
 
@@ -74,7 +81,7 @@ func (s *scheduler) endSession(session *Session, cause error) {
 	if s.session != session {
 		return
 	}
-	s.session, s.status.linkErr = nil, cause
+	s.session, s.status.linkErr, s.reopen = nil, cause, false
 	s.pace.overfull, s.pace.tooWideSince = false, time.Time{}
 	s.leaveWaiting(func(*held) bool { return true })
 	if s.lease != nil {

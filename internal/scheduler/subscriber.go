@@ -41,7 +41,7 @@ func (sb *Subscriber) Subscribe(ctx context.Context, sub *Subscription, open Ope
 	s := &scheduler{
 		Settings: sb.settings, sub: sub, group: sb.group, open: open, out: make(chan *message.Message),
 		wakeWindow: make(chan struct{}, 1), wakePreparer: make(chan struct{}, 1), started: map[*held]struct{}{},
-		status: status{stuck: map[*held]error{}}, id: uuid.NewString(), leaseEnded: make(chan struct{}),
+		serial: sb.settings.Concurrency == 1, status: status{stuck: map[*held]error{}}, id: uuid.NewString(), leaseEnded: make(chan struct{}),
 	}
 	close(s.leaseEnded)
 	if sub.Orders != nil && sub.Orders.Uniform && s.Unordered != nil && s.Consumer != Permanent {

@@ -12,6 +12,7 @@ import (
 const (
 	windowHorizon = 100 * time.Millisecond
 	maxAhead      = 2000
+	maxPrefetch   = math.MaxUint16
 	maxBytesAhead = 64 << 20
 	shrinkAfter   = 3 * time.Second
 
@@ -101,6 +102,8 @@ const (
 func (s *scheduler) nextChange(c *consumer, want int) windowChange {
 	waiting := len(s.fetched) + len(s.preparing) + len(s.ready)
 	switch {
+	case s.reopen && s.busy+len(s.started) == 0:
+		return releaseChannel
 	case s.releases() && time.Since(s.flowSince) >= releaseAfter && s.busy+len(s.started) == 0 &&
 		!slices.ContainsFunc(s.waiting(), func(h *held) bool { return h.mustNotReturn }):
 		return releaseChannel
@@ -163,11 +166,11 @@ func (s *scheduler) isClogged(c *consumer) bool {
 
 // mayGiveBack is for a window that follows the work, which has several slots and so no order to keep.
 func (s *scheduler) mayGiveBack(h *held) bool {
-	return s.Prefetch == 0 && !h.mustNotReturn && !h.session.isOrdered()
+	return s.Prefetch == 0 && !h.mustNotReturn && !s.keepsOrder(h.session)
 }
 
 func (s *scheduler) keepsOrder(session *Session) bool {
-	return s.Concurrency == 1 || session.isOrdered()
+	return s.serial || session.isOrdered()
 }
 
 func (s *scheduler) giveBack(h *held) {
@@ -177,7 +180,7 @@ func (s *scheduler) giveBack(h *held) {
 
 func (s *scheduler) nextTick() <-chan time.Time {
 	p := &s.pace
-	if p.asleep = p.recent < 0.1 && s.awaitingAck == 0; !p.asleep {
+	if p.asleep = p.recent < 0.1 && s.awaitingAck == 0 && !s.reopen; !p.asleep {
 		return time.After(busyTick)
 	}
 	if !p.tooWideSince.IsZero() || s.releases() {
@@ -194,7 +197,9 @@ func (s *scheduler) steerWindow(ctx context.Context, session *Session) error {
 			s.mu.Unlock()
 			return context.Cause(session.ctx)
 		}
-		s.pace.age()
+		if s.pace.age(); s.batcher != nil {
+			s.batcher.resize()
+		}
 		want := s.wantedWindow()
 		change := s.nextChange(session.consumer, want)
 		if change == cancelConsumer && want > 0 {

@@ -123,9 +123,9 @@ func (b *Brake) observe(d *scheduler.Delivery, epoch int, err error) (spared boo
 		return false
 	}
 	succeeded := err == nil && !d.Resolved()
-	counts := err != nil && !d.Returning() && b.counts(err)
-	var identity string
-	if counts {
+	counts := err != nil && !d.Returning() && !d.BesideSuccess && b.counts(err)
+	identity := d.FailureGroup
+	if counts && identity == "" {
 		identity = d.InputIdentity()
 	}
 
@@ -147,7 +147,7 @@ func (b *Brake) observe(d *scheduler.Delivery, epoch int, err error) (spared boo
 		clear(b.failing)
 	case counts:
 		// A message with no ID looks new on each retry.
-		if d.Record.Retries == 0 || d.Received().UUID != "" {
+		if d.Record.Retries == 0 || d.FailureGroup != "" || d.Received().UUID != "" {
 			b.failing[identity] = true
 		}
 		if spared = len(b.failing) >= b.config.Failures; spared {

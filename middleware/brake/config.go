@@ -10,10 +10,10 @@ import (
 	"github.com/millpond-go/millpond/internal/span"
 )
 
-// Config says when a handler's brake closes by itself. Its zero value never does.
+// Config says when a handler's brake engages by itself. Its zero value never does.
 type Config struct {
 	// Failures is how many different messages must fail, with no success between them, to
-	// close the brake. Use at least 2. Zero means never, as does [Never].
+	// engage the brake. A batch counts as one. Use at least 2. Zero means never, as does [Never].
 	Failures int `json:",omitzero" yaml:",omitempty"`
 	// When says which errors point to an outage. Nil means all but retry.Permanent ones.
 	When func(error) bool `json:"-" yaml:"-"`
@@ -49,7 +49,7 @@ func (c Config) withDefaults() Config {
 func (c Config) validate() error {
 	switch {
 	case c.Failures != Never && (c.Failures < 2 || c.Failures > maxFailures):
-		return fmt.Errorf("Brake.Failures is %d; use 2 to %d, so that one bad message cannot close it, or brake.Never", c.Failures, maxFailures)
+		return fmt.Errorf("Brake.Failures is %d; use 2 to %d, so that one bad message cannot engage it, or brake.Never", c.Failures, maxFailures)
 	case c.Probe < minProbe:
 		return fmt.Errorf("Brake.Probe is %s; use at least %s", c.Probe, minProbe)
 	case c.MaxProbe < c.Probe || c.MaxProbe > span.Max:

@@ -28,6 +28,13 @@ type Inbox interface {
 var errResolved = errors.New("resolved without success")
 
 func (dd *deduplicator) withInbox(d *scheduler.Delivery, key string, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	if _, takesBatches := dd.Inbox.(BatchInbox); !takesBatches {
+		d.RunsAlone = true
+	} else if d.Batched() {
+		d.InboxKey = key
+		defer d.AddBatchStep(dd.inOneTransaction)()
+		return scheduler.Call(next, msg)
+	}
 	values := msg.Context()
 	called := false
 	outputs, err := dd.Inbox.Once(values, key, dd.Window, func(ctx context.Context) ([]*message.Message, error) {
@@ -43,16 +50,13 @@ func (dd *deduplicator) withInbox(d *scheduler.Delivery, key string, next messag
 		}
 		return outputs, explain(ctx, err)
 	})
-	if errors.Is(err, ErrUnavailable) && !called {
-		d.Subscription.StoreDown(err)
-		return nil, d.Postpone(err)
+	if !d.Resolved() && (errors.Is(err, ErrUnavailable) || errors.Is(err, ErrInFlight)) {
+		return nil, waitForInbox(d, err, called)
 	}
 	d.Subscription.StoreUp()
 	switch {
 	case d.Resolved():
 		return nil, nil
-	case errors.Is(err, ErrInFlight) || errors.Is(err, ErrUnavailable):
-		return nil, d.PutOff(err)
 	case err != nil:
 		return nil, err
 	case len(outputs) == 0 && !called:
@@ -62,6 +66,16 @@ func (dd *deduplicator) withInbox(d *scheduler.Delivery, key string, next messag
 		return outputs, nil
 	}
 	return d.Try(func(*message.Message) ([]*message.Message, error) { return outputs, nil }, msg, &unsentOutputs{dd.Inbox, key, values})
+}
+
+// waitForInbox is for a message whose transaction failed through no fault of its own.
+func waitForInbox(d *scheduler.Delivery, err error, called bool) error {
+	if errors.Is(err, ErrUnavailable) && !called {
+		d.Subscription.StoreDown(err)
+		return d.Postpone(err)
+	}
+	d.Subscription.StoreUp()
+	return d.PutOff(err)
 }
 
 // unsentOutputs are kept in the inbox until the router has published them.

@@ -62,4 +62,6 @@ type Outcome struct {
 	Due time.Time
 	// Replayed marks the first delivery of a message sent back from the dead letters.
 	Replayed bool
+	// Batch is how many messages a batch handler was called with, and zero for any other handler.
+	Batch int
 }

@@ -59,6 +59,12 @@ func (e snoozeError) Error() string { return fmt.Sprintf("snoozed for %s", e.del
 // The delay is kept between 100ms and a year.
 func Snooze(delay time.Duration) error { return snoozeError{delay} }
 
+// AsksToWait reports whether err came from [After] or [Snooze].
+func AsksToWait(err error) bool {
+	_, isAfter := errors.AsType[afterError](err)
+	return isAfter || IsSnooze(err)
+}
+
 // IsSnooze reports whether err came from [Snooze].
 func IsSnooze(err error) bool {
 	_, ok := errors.AsType[snoozeError](err)

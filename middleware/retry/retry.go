@@ -85,7 +85,7 @@ func (r *retrier) repeatAtOnce(d *scheduler.Delivery, next message.HandlerFunc, 
 }
 
 func (r *retrier) worthRepeating(err error) bool {
-	if _, asksToWait := errors.AsType[afterError](err); asksToWait || IsSnooze(err) || IsPermanent(err) {
+	if AsksToWait(err) || IsPermanent(err) {
 		return false
 	}
 	backoff, ruled := r.backoffFor(err)

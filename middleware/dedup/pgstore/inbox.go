@@ -4,7 +4,6 @@ import (
 	"context"
 	"database/sql"
 	"errors"
-	"fmt"
 	"math"
 	"time"
 
@@ -59,7 +58,7 @@ const (
 
 var errNilOutput = errors.New("the handler returned a nil message")
 
-// Inbox is a [dedup.Inbox] in a table of the handler's own database. Handlers get their
+// Inbox is a [dedup.BatchInbox] in a table of the handler's own database. Handlers get their
 // transaction from [Tx] or [SQLTx].
 //
 // Each running handler holds a connection. The inbox leaves one of the pool's free, so
@@ -69,7 +68,7 @@ type Inbox struct {
 	slots *semaphore.Weighted
 	drops dropCounts
 
-	claim, record, clear string
+	claim, claimAll, record, recordAll, clear string
 }
 
 // NewInbox returns an inbox on a pgx pool, or what is wrong with config. It does not connect.
@@ -102,6 +101,9 @@ func newInbox(db database, connections int64, config Config) (*Inbox, error) {
 		claim:  t.Expand(inboxClaim),
 		record: t.Expand(inboxRecord),
 		clear:  t.Expand(inboxClear),
+
+		claimAll:  t.Expand(inboxClaimAll),
+		recordAll: t.Expand(inboxRecordAll),
 	}, nil
 }
 
@@ -113,30 +115,19 @@ func (in *Inbox) SQL() string { return in.table.Expand(inboxLayout.create) }
 
 // Once implements [dedup.Inbox].
 func (in *Inbox) Once(ctx context.Context, key string, window time.Duration, handle func(context.Context) ([]*message.Message, error)) ([]*message.Message, error) {
-	opening, cancel := context.WithTimeout(ctx, stepTimeout)
-	defer cancel()
-	if err := in.slots.Acquire(opening, 1); err != nil {
-		return nil, in.unavailable(fmt.Errorf("no connection came free: %w", err))
-	}
-	defer in.slots.Release(1)
-
-	// The claim adds this to the window, so that a handler which ends within it needs no second statement.
-	margin, began := min(window/100, time.Second), time.Now()
 	var claim *statement
 	var taken bool
 	var unsent *[]byte
 	if key != "" {
-		claim = &statement{in.claim, []any{key, (window + margin).Microseconds(), in.table.Name}}
+		claim = &statement{in.claim, []any{key, (window + marginOf(window)).Microseconds(), in.table.Name}}
 	}
-	tx, err := in.table.db.begin(opening, claim, &taken, &unsent)
-	if isConflict(err) {
-		return nil, conflictError{err}
-	} else if err != nil {
-		return nil, in.unavailable(err)
+	t, err := in.begin(ctx, claim, &taken, &unsent)
+	if err != nil {
+		return nil, err
 	}
-	defer rollback(ctx, tx) //nolint:errcheck // either way the transaction is over
+	defer t.end(ctx)
 
-	switch {
+	switch t.key = key; {
 	case unsent != nil:
 		return decodeOutputs(ctx, *unsent)
 	case taken:
@@ -145,31 +136,26 @@ func (in *Inbox) Once(ctx context.Context, key string, window time.Duration, han
 		return nil, dedup.ErrInFlight
 	}
 
-	outputs, err := handle(context.WithValue(ctx, txKey{}, tx))
-	if err != nil {
-		return nil, in.handlerFailed(ctx, key, began, err, rollback(ctx, tx))
+	var outputs []*message.Message
+	if err := t.run(ctx, func(ctx context.Context) (err error) { outputs, err = handle(ctx); return err }); err != nil {
+		return nil, err
 	}
 	var record *statement
-	if key != "" && (len(outputs) > 0 || time.Since(began) >= margin) {
+	if key != "" && (len(outputs) > 0 || time.Since(t.began) >= marginOf(window)) {
 		encoded, err := encodeOutputs(outputs)
 		if err != nil {
 			return nil, err
 		}
 		record = &statement{in.record, []any{key, window.Microseconds(), encoded}}
 	}
-	committing, cancel := context.WithTimeout(context.WithoutCancel(ctx), commitTimeout)
-	defer cancel()
-	if err := tx.commit(committing, record); err != nil {
-		return nil, in.commitFailed(key, began, err)
+	if err := t.commit(ctx, record); err != nil {
+		return nil, err
 	}
 	return outputs, nil
 }
 
-func rollback(ctx context.Context, tx transaction) error {
-	ctx, cancel := context.WithTimeout(context.WithoutCancel(ctx), stepTimeout)
-	defer cancel()
-	return tx.rollback(ctx)
-}
+// marginOf is what a claim adds to the window, so that a handler which ends within it needs no second statement.
+func marginOf(window time.Duration) time.Duration { return min(window/100, time.Second) }
 
 // Published implements [dedup.Inbox].
 func (in *Inbox) Published(ctx context.Context, key string) error {
