@@ -10,6 +10,7 @@ import (
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/limit"
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -51,6 +52,8 @@ type Policy struct {
 	Brake  brake.Config
 	// Order is on where a Key is given.
 	Order order.Config
+	// Limit is on where a Rate is given.
+	Limit limit.Config
 	// Timeout cancels the context of a call that has run this long. The error that the call then
 	// returns is a failure like any other, and matches [ErrTimeout]. Zero means none, as does [NoTimeout].
 	Timeout time.Duration `json:",omitzero" yaml:",omitempty"`
@@ -62,7 +65,8 @@ type Policy struct {
 func (p Policy) or(parent Policy) Policy {
 	return Policy{
 		Retry: p.Retry.Or(parent.Retry), Dedup: p.Dedup.Or(parent.Dedup),
-		Poison: p.Poison.Or(parent.Poison), Brake: p.Brake.Or(parent.Brake), Order: p.Order.Or(parent.Order),
+		Poison: p.Poison.Or(parent.Poison), Brake: p.Brake.Or(parent.Brake),
+		Order: p.Order.Or(parent.Order), Limit: p.Limit.Or(parent.Limit),
 		Timeout: cmp.Or(p.Timeout, parent.Timeout), Skip: p.Skip,
 	}
 }

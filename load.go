@@ -8,6 +8,7 @@ import (
 	"github.com/millpond-go/millpond/internal/setting"
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/dedup"
+	"github.com/millpond-go/millpond/middleware/limit"
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -39,14 +40,15 @@ func (p *Policy) UnmarshalYAML(decode func(any) error) error {
 		Poison  poison.Config
 		Brake   brake.Config
 		Order   order.Config
+		Limit   limit.Config
 		Timeout setting.Optional[time.Duration]
 		Skip    bool
-	}{Retry: p.Retry, Dedup: p.Dedup, Poison: p.Poison, Brake: p.Brake, Order: p.Order, Skip: p.Skip}
+	}{Retry: p.Retry, Dedup: p.Dedup, Poison: p.Poison, Brake: p.Brake, Order: p.Order, Limit: p.Limit, Skip: p.Skip}
 	if err := decode(&text); err != nil {
 		return err
 	}
 	p.Retry, p.Dedup, p.Poison, p.Brake, p.Skip = text.Retry, text.Dedup, text.Poison, text.Brake, text.Skip
-	p.Order = text.Order
+	p.Order, p.Limit = text.Order, text.Limit
 	p.Timeout = cmp.Or(text.Timeout.Get(NoTimeout), p.Timeout)
 	return nil
 }

@@ -18,6 +18,7 @@ import (
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/limit"
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -74,6 +75,7 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 	poisoner, poisonErr := poison.New(policy.Poison)
 	retrier, retryErr := retry.New(policy.Retry)
 	deduplicator, dedupErr := dedup.New(policy.Dedup)
+	limitRate, limitErr := limit.New(policy.Limit)
 	limitTime, timeoutErr := newTimeout(policy.Timeout)
 	handlerBrake, brakeErr := brake.New(policy.Brake, func(outcome Outcome) {
 		outcome.Handler = handler
@@ -87,10 +89,10 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 		parker = alwaysPark
 	}
 	ordered, orderErr := order.New(policy.Order, handler, parker)
-	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr, orderErr, timeoutErr); err != nil || policy.Skip {
+	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr, orderErr, limitErr, timeoutErr); err != nil || policy.Skip {
 		return &chain{}, err
 	}
-	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, p.skipCancelled(policy.Dedup, deduplicator), limitTime}, handlerBrake, policy.Poison.Action == poison.Discard, ordered}, nil
+	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, limitRate, p.skipCancelled(policy.Dedup, deduplicator), limitTime}, handlerBrake, policy.Poison.Action == poison.Discard, ordered}, nil
 }
 
 func (p *Policies) chain(handler string) *chain {

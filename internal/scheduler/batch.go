@@ -162,11 +162,14 @@ func (b *batcher) dispatch() {
 		b.approaching[0], b.approaching = nil, b.approaching[1:]
 	}
 	for b.running < b.most && len(b.pending) > 0 {
-		n := len(b.pending)
+		n, bytes := len(b.pending), b.bytes
 		if b.most == 1 && len(b.approaching) > 0 { // one at a time, batches keep the queue's order
 			n, _ = slices.BinarySearchFunc(b.pending, b.approaching[0].sequence, func(m *Member, sequence uint64) int { return cmp.Compare(m.held.sequence, sequence) })
+			for _, m := range b.pending[n:] {
+				bytes -= m.held.size
+			}
 		}
-		if n == 0 || n < b.Size && b.bytes < b.MaxBytes && !b.cannotGrow() && !b.hasWaited() {
+		if n == 0 || n < b.Size && bytes < b.MaxBytes && !b.cannotGrow() && !b.hasWaited() {
 			return
 		}
 		b.start(min(n, b.Size))
@@ -179,7 +182,7 @@ func (b *batcher) cannotGrow() bool {
 	if len(b.pending)+b.runningMembers < s.busy {
 		return false
 	}
-	awaitTheirKeys := s.sequencer != nil && len(s.sequencer.crowded) > 0 && len(s.fetched)+len(s.preparing)+len(s.ready) == 0
+	awaitTheirKeys := s.sequencer != nil && len(s.sequencer.crowded) > 0 && s.inLine() == 0
 	return !s.mayStart() || s.stopping() || b.running == 0 && (s.busy >= s.Concurrency || awaitTheirKeys)
 }
 

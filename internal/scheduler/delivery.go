@@ -40,6 +40,7 @@ type Delivery struct {
 	fate         fate
 	started      time.Time
 	took         time.Duration
+	throttled    time.Duration
 	standInOf    *Delivery
 	pendingSteps atomic.Int32
 	afterSteps   func()

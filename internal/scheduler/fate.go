@@ -189,7 +189,7 @@ func (d *Delivery) report() {
 	}
 	outcome := delivery.Outcome{
 		Kind: cmp.Or(d.fate.kind, delivery.Handled), Err: d.fate.err, Message: d.msg, Started: d.started, Duration: d.took,
-		Retry: d.Record.Retries, Due: d.Record.Due, Replayed: !d.Record.Replayed.IsZero(), Batch: d.BatchSize,
+		Retry: d.Record.Retries, Due: d.Record.Due, Replayed: !d.Record.Replayed.IsZero(), Batch: d.BatchSize, Throttled: d.throttled,
 	}
 	if d.fate.copy != nil {
 		outcome.Delay = d.fate.copy.wait.Delay

@@ -37,6 +37,9 @@ func (s *Subscription) SetPaused(paused bool) {
 // applyFlow needs s.mu.
 func (s *scheduler) applyFlow() {
 	flow := s.brakeFlow
+	if s.limiter != nil && s.limiter.released {
+		flow = max(flow, FlowWait)
+	}
 	if s.sub.paused.Load() {
 		flow = FlowNone
 	}

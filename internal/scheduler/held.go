@@ -25,6 +25,9 @@ type held struct {
 	ctx           deliveryContext
 	key           string // in an ordered queue
 	keyErr        error
+	// Under a rate, limited says that limitKey has been read, and reserved that the call has its start.
+	limitKey          string
+	limited, reserved bool
 	// ended, if set, is closed once the delivery has been settled or left.
 	ended chan struct{}
 
@@ -49,6 +52,7 @@ func (session *Session) newHeld(a Arrival) *held {
 func (h *held) renewed() *held {
 	again := h.session.newHeld(Arrival{Source: h.Source, Fetched: h.fetched, Size: h.size, HasID: h.hasID, MustNotReturn: h.mustNotReturn})
 	again.consumer, again.Prepared, again.key, again.keyErr = h.consumer, h.Prepared, h.key, h.keyErr
+	again.limitKey, again.limited = h.limitKey, h.limited
 	return again
 }
 

@@ -52,7 +52,10 @@ func (s *scheduler) toPrepare() int {
 	if s.pace.callTime < slowCall {
 		ahead = min(s.pace.startsWithin(prepareHorizon, s.Concurrency), maxPrepared)
 	}
-	room := s.Concurrency - s.busy + ahead - len(s.ready)
+	if s.limiter.holdsLine() {
+		ahead = min(ahead, s.limiter.startsWithin(prepareHorizon))
+	}
+	room := s.slotsInUse() - s.busy + ahead - len(s.ready)
 	if room < ahead/2 { // enough are ready to let a larger batch gather
 		return 0
 	}
@@ -76,7 +79,7 @@ func (s *scheduler) prepareBatch() {
 	batch := append([]*held(nil), s.fetched[:n]...)
 	clear(s.fetched[:n])
 	s.preparing, s.fetched = batch, s.fetched[n:]
-	preparer, ahead := s.preparer, len(s.ready)+n > s.Concurrency-s.busy
+	preparer, ahead := s.preparer, len(s.ready)+n > s.Concurrency-s.busy || s.limiter != nil
 	s.mu.Unlock()
 	if n == 0 {
 		return

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"sync"
@@ -50,6 +51,7 @@ type scheduler struct {
 	reopen   bool // since a consumer that cannot be replaced needs another prefetch
 	batching *Batching
 	batcher  *batcher
+	limiter  *limiter
 
 	id           string // as an owner
 	handlerKnown bool
@@ -73,6 +75,9 @@ func (s *scheduler) dispatch() {
 	}
 	if s.batcher != nil {
 		s.batcher.dispatch()
+	}
+	if s.limiter != nil {
+		s.limiter.dispatch()
 	}
 	if s.toPrepare() > 0 {
 		wake(s.wakePreparer)
@@ -118,10 +123,7 @@ func (s *scheduler) next() *held {
 		s.busy++
 		return s.next()
 	}
-	h := s.takeFirst()
-	for h != nil && s.session.isOrdered() && !s.sequencer.admit(h) {
-		h = s.takeFirst()
-	}
+	h := s.takeAdmitted()
 	if h == nil {
 		return nil
 	}
@@ -134,6 +136,24 @@ func (s *scheduler) next() *held {
 	}
 	return h
 }
+
+// takeAdmitted returns the first delivery that has its key's turn and is within its rate.
+func (s *scheduler) takeAdmitted() *held {
+	l := s.limiter
+	if l != nil {
+		if h := l.takeDue(); h != nil {
+			return h
+		}
+	}
+	for l == nil || l.mayTakeNext() {
+		if h := s.takeFirst(); h == nil || (!s.session.isOrdered() || s.sequencer.admit(h)) && (l == nil || l.admit(h)) {
+			return h
+		}
+	}
+	return nil
+}
+
+func (s *scheduler) inLine() int { return len(s.fetched) + len(s.preparing) + len(s.ready) }
 
 func (s *scheduler) takeFirst() *held {
 	line := &s.ready
@@ -222,6 +242,9 @@ func (session *Session) Receive(a Arrival) {
 	early, order := a.Expired && h.earlyBy() > 0, session.order.Load()
 	if order != nil {
 		h.readKey(order)
+	}
+	if l := s.sub.limit.Load(); l != nil && (l.Key == nil || h.decode()) {
+		h.keyErr = cmp.Or(h.keyErr, h.readLimitKey(l))
 	}
 	s.update(func() {
 		if s.session != session {
@@ -363,6 +386,9 @@ func (s *scheduler) takeWaiting(condition func(*held) bool, take func(*held)) {
 func (s *scheduler) leaveWaiting(condition func(*held) bool) {
 	if s.lease != nil && s.lease.sequencer != nil {
 		s.lease.sequencer.leaveAll()
+	}
+	if s.limiter != nil {
+		s.limiter.emptyBuckets(s.leave)
 	}
 	s.takeWaiting(condition, s.leave)
 }

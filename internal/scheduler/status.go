@@ -28,6 +28,7 @@ func (s *scheduler) refreshStatus() {
 
 func (s *scheduler) currentState() (health.State, error) {
 	outage, orderOutage := s.sub.outage.Load(), s.sub.orderOutage.Load()
+	limitOutage := s.sub.limitOutage.Load()
 	switch {
 	case len(s.status.stuck) > 0:
 		if slices.Contains(slices.Collect(maps.Values(s.status.stuck)), health.ErrHung) {
@@ -42,6 +43,8 @@ func (s *scheduler) currentState() (health.State, error) {
 		return health.Reconnecting, s.status.linkErr
 	case outage != nil:
 		return health.Paused, outage.cause
+	case limitOutage != nil:
+		return health.Paused, limitOutage.cause
 	case s.flow != FlowFull:
 		return health.Paused, nil
 	case s.session == nil:

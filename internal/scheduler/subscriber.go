@@ -100,6 +100,7 @@ func (sb *Subscriber) finish(s *scheduler, ended func()) {
 	s.release()
 	s.awaitLease()
 	s.noteStore(nil)
+	s.sub.endOutage(&s.sub.limitOutage)
 	ended()
 
 	g.mu.Lock()

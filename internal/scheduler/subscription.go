@@ -39,6 +39,8 @@ type Subscription struct {
 	wholePolicy atomic.Pointer[message.HandlerMiddleware]
 	outage      atomic.Pointer[outage]
 	orderOutage atomic.Pointer[outage]
+	limitOutage atomic.Pointer[outage]
+	limit       atomic.Pointer[Limit]
 	inPlace     atomic.Bool
 	paused      atomic.Bool
 	// acksAreFinal is set while no middleware of ours is known to follow an ack.

@@ -36,6 +36,7 @@ type pace struct {
 	successTime time.Duration // the same, of those that succeeded
 	longestCall time.Duration // of those that succeeded
 	recent      float64       // calls ended within about the last windowHorizon
+	passed      float64       // the same, of deliveries that were sent to wait with no call
 	largest     float64       // of the recent bodies
 	agedAt      time.Time
 
@@ -70,6 +71,7 @@ func (p *pace) age() {
 		return
 	}
 	p.recent *= math.Exp(-elapsed)
+	p.passed *= math.Exp(-elapsed)
 	p.largest *= math.Exp(-elapsed / 100)
 }
 
@@ -86,7 +88,19 @@ func (s *scheduler) wantedWindow() int {
 	}
 	p := &s.pace
 	// Recent calls are as few as the window allowed, so they are only a rough limit.
-	return s.Concurrency + min(p.startsWithin(windowHorizon, s.Concurrency), int(8*p.recent), maxAhead, maxBytesAhead/int(p.largest+1))
+	ahead := min(p.startsWithin(windowHorizon, s.Concurrency), int(8*p.recent))
+	if s.limiter.holdsLine() {
+		ahead = max(1, min(ahead, s.limiter.startsWithin(windowHorizon)))
+	}
+	return s.slotsInUse() + min(ahead+int(8*p.passed), maxAhead, maxBytesAhead/int(p.largest+1))
+}
+
+// slotsInUse leaves out those that a rate would leave empty.
+func (s *scheduler) slotsInUse() int {
+	if s.limiter.holdsLine() {
+		return min(s.Concurrency, 2*s.busy+s.limiter.Burst)
+	}
+	return s.Concurrency
 }
 
 type windowChange int
@@ -100,7 +114,7 @@ const (
 )
 
 func (s *scheduler) nextChange(c *consumer, want int) windowChange {
-	waiting := len(s.fetched) + len(s.preparing) + len(s.ready)
+	waiting := s.inLine()
 	switch {
 	case s.reopen && s.busy+len(s.started) == 0:
 		return releaseChannel
@@ -125,11 +139,12 @@ func (s *scheduler) releases() bool {
 }
 
 func (s *scheduler) isTooNarrow(c *consumer, want int) bool {
-	if s.Prefetch > 0 || c.prefetch < s.Concurrency {
+	slots := s.slotsInUse()
+	if s.Prefetch > 0 || c.prefetch < slots {
 		return c.prefetch < want
 	}
-	ahead := want - s.Concurrency
-	return ahead > 2*(c.prefetch-s.Concurrency) && ahead >= max(4, s.Concurrency/8)
+	ahead := want - slots
+	return ahead > 2*(c.prefetch-slots) && ahead >= max(4, slots/8)
 }
 
 func (s *scheduler) isTooWide(c *consumer, want int) bool {
@@ -137,7 +152,7 @@ func (s *scheduler) isTooWide(c *consumer, want int) bool {
 	switch {
 	case s.Prefetch > 0 && c.prefetch > s.Prefetch: // as an ordered session's first can be
 		return true
-	case s.Prefetch > 0 || 4*(want-s.Concurrency) >= c.prefetch-s.Concurrency:
+	case s.Prefetch > 0 || 4*(want-s.slotsInUse()) >= c.prefetch-s.slotsInUse():
 		p.tooWideSince = time.Time{}
 	case p.tooWideSince.IsZero():
 		p.tooWideSince = time.Now()
@@ -180,7 +195,7 @@ func (s *scheduler) giveBack(h *held) {
 
 func (s *scheduler) nextTick() <-chan time.Time {
 	p := &s.pace
-	if p.asleep = p.recent < 0.1 && s.awaitingAck == 0 && !s.reopen; !p.asleep {
+	if p.asleep = p.recent+p.passed < 0.1 && s.awaitingAck == 0 && !s.reopen; !p.asleep {
 		return time.After(busyTick)
 	}
 	if !p.tooWideSince.IsZero() || s.releases() {
@@ -218,7 +233,7 @@ func (s *scheduler) steerWindow(ctx context.Context, session *Session) error {
 		}
 		if session.isOrdered() && change == startConsumer {
 			err = s.startOrderedConsumer(ctx, session, want)
-		} else if change == startConsumer || change == replaceConsumer && cancelled && !session.isOrdered() {
+		} else if change == startConsumer || change == replaceConsumer && cancelled && !s.keepsOrder(session) {
 			err = s.startConsumer(ctx, session, want)
 		}
 		if err != nil {

@@ -16,6 +16,7 @@ const (
 	Snoozed     Kind = "snoozed"     // the handler asked for it again later
 	PutOff      Kind = "put_off"     // it could not be handled or parked now; no retry is spent
 	Blocked     Kind = "blocked"     // it waits behind an earlier message of its key
+	Limited     Kind = "limited"     // its key is over its rate, so it waits; no retry is spent
 	Duplicate   Kind = "duplicate"   // it was handled before
 	Cancelled   Kind = "cancelled"   // it was a delayed message, and its publish has been cancelled
 	Parked      Kind = "parked"      // given up and kept: in the DLQ, a table or a topic
@@ -64,4 +65,6 @@ type Outcome struct {
 	Replayed bool
 	// Batch is how many messages a batch handler was called with, and zero for any other handler.
 	Batch int
+	// Throttled is how long a rate limit kept the call from a free slot.
+	Throttled time.Duration
 }

@@ -17,6 +17,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/messagekey"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/setting"
 	"github.com/millpond-go/millpond/internal/span"
@@ -49,9 +50,7 @@ var defaults = Config{Key: None, WhenParked: ParkBehind, LostAfter: 10 * time.Mi
 
 // Or returns c with each unset field taken from parent.
 func (c Config) Or(parent Config) Config {
-	if c.Key.kind == "" {
-		c.Key = parent.Key
-	}
+	c.Key = messagekey.Or(c.Key, parent.Key)
 	if c.Store == nil {
 		c.Store = parent.Store
 	}
@@ -64,23 +63,20 @@ func (c Config) Or(parent Config) Config {
 // with config. park is the middleware that parks messages behind a parked one.
 func New(config Config, handler string, park message.HandlerMiddleware) (*scheduler.Order, error) {
 	config = config.Or(defaults)
-	if err := config.validate(); err != nil || config.Key.kind == none {
+	key, err := messagekey.Func(config.Key, "Order.Key")
+	if err = cmp.Or(err, config.validate(key != nil)); err != nil || key == nil {
 		return nil, err
 	}
 	return &scheduler.Order{
-		Handler: handler, Key: config.Key.of, Store: config.Store, Park: park,
+		Handler: handler, Key: key, Store: config.Store, Park: park,
 		Continue: config.WhenParked == Continue, LostAfter: config.LostAfter,
 	}, nil
 }
 
-func (c Config) validate() error {
+func (c Config) validate(isOn bool) error {
 	switch {
-	case c.Key.kind != none && c.Store == nil:
+	case isOn && c.Store == nil:
 		return errors.New("Order.Store is nil, so a restart would forget which keys are blocked; use redisorder.New or pgorder.New, or retry.InPlace to block the whole queue with no store")
-	case c.Key.kind == byHeader && strings.TrimSpace(c.Key.header) == "":
-		return fmt.Errorf("Order.Key is ByHeader(%q); name a header", c.Key.header)
-	case c.Key.kind == byFunc && c.Key.fn == nil:
-		return errors.New("Order.Key is ByFunc(nil); give it a function")
 	case c.WhenParked != ParkBehind && c.WhenParked != Continue:
 		return fmt.Errorf("Order.WhenParked is %.40q; use %s or %s", c.WhenParked, ParkBehind, Continue)
 	case c.LostAfter < time.Second || c.LostAfter > span.Max:
