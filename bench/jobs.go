@@ -28,7 +28,7 @@ func mainJobs() []job {
 			wholeJob.drains("stock tuned, 256 handlers", stockWith(256, 4, handMadeTier)),
 			serial.drains("stock", stockWith(1, 1, asDocumented)))...),
 		race("main/no failures", againstPlain(noFailures)...),
-		race("main/empty handler, no dedup", empty.drains("millpond", pond), empty.drains("limit", limit),
+		race("main/empty handler, no dedup", empty.drains("millpond", pond), empty.drains("bare consumer", bare),
 			empty.drains("stock, prefetch 256", stockWith(1, 256, asDocumented)),
 			empty.drains("stock, prefetch 2000", stockWith(1, 2000, asDocumented))),
 		race("main/every message fails once", againstPlain(allFail)...),

@@ -27,6 +27,10 @@ func main() {
 	}
 	flag.Parse()
 	slog.SetDefault(slog.New(slog.DiscardHandler))
+	if queue := os.Getenv(ownerQueueVar); queue != "" {
+		serveAsOwner(queue)
+		return
+	}
 	log.SetOutput(os.Stderr)
 	if direct.amqp == "" || direct.redis == "" || direct.postgres == "" {
 		log.Fatal("set AMQP_URL, REDIS_URL and POSTGRES_URL, or run `make bench`")
@@ -41,7 +45,7 @@ func main() {
 		defer func() { check(pprof.Lookup("allocs").WriteTo(must(os.Create(*profile+".allocs")), 0)) }()
 	}
 	fmt.Printf("RabbitMQ %s, %s, %d cores, medians of %d interleaved rounds\n", admin().Properties["version"], runtime.Version(), runtime.NumCPU(), *rounds)
-	for _, job := range slices.Concat(mainJobs(), latencyJobs(), wideJobs()) {
+	for _, job := range slices.Concat(mainJobs(), latencyJobs(), orderJobs(), batchJobs(), wideJobs()) {
 		if selected.MatchString(job.name) {
 			fmt.Printf("\n%s\n", job.name)
 			job.run()

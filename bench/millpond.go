@@ -101,9 +101,13 @@ func viaCQRS(s service) {
 // ours is Millpond with every guarantee on, and the prefetch that the plain client gets.
 func ours(wire wiring, open store) consumer {
 	return func(w work, queue string, handle handler) (start, stop func()) {
-		policy, closeStore := millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(tierDelay)}}, func() {}
+		policy, closeStore := millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(w.tierDelay())}}, func() {}
 		if w.dedup {
 			policy.Dedup, closeStore = open(w.servers())
+		}
+		closeOrder := func() {}
+		if w.ordered {
+			policy.Order, closeOrder = orderBy(byNumber)
 		}
 		pond := must(millpond.New(millpond.Config{AMQP: w.servers().queueConfig(w.prefetch()), Default: policy}))
 		warmUp(pond, queue)
@@ -114,6 +118,7 @@ func ours(wire wiring, open store) consumer {
 			check(router.Close())
 			check(pond.Close())
 			closeStore()
+			closeOrder()
 		}
 	}
 }

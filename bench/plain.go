@@ -65,8 +65,8 @@ func plain(open handWritten) consumer {
 	}
 }
 
-// limit is as fast as the broker and the client library go: no router, and acks in batches.
-func limit(w work, queue string, handle handler) (start, stop func()) {
+// bare is as fast as the broker and the client library go: no router, and acks in batches.
+func bare(w work, queue string, handle handler) (start, stop func()) {
 	conn := w.servers().dial()
 	ch := must(conn.Channel())
 	check(ch.Qos(w.prefetch(), 0, false))

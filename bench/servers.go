@@ -4,6 +4,7 @@ import (
 	"context"
 	"crypto/rand"
 	"os"
+	"slices"
 	"strconv"
 	"sync"
 	"time"
@@ -61,12 +62,13 @@ func (s servers) newPostgres(pool int32) *pgxpool.Pool {
 // newQueue declares a quorum work queue with Millpond's tiers, which the baselines use too.
 func newQueue(delays ...time.Duration) (name string, remove func()) {
 	name = "bench-" + rand.Text()[:8]
-	plan := topology.Join(topology.Plan{Queues: []topology.Queue{{Name: name, Arguments: quorumType}}}, scheme.Plan(name, delays))
+	plan := topology.Join(topology.Plan{Queues: []topology.Queue{{Name: name, Arguments: quorumType}}}, scheme.Plan(name, delays),
+		topology.Plan{Queues: []topology.Queue{scheme.OrderCommands(name)}})
 	check(topology.Declare(admin(), plan))
 	return name, func() {
 		ch := must(admin().Channel())
 		defer ch.Close()
-		for _, queue := range plan.Queues {
+		for _, queue := range slices.Concat(plan.Queues, scheme.Rungs(name, 0)) {
 			must(ch.QueueDelete(queue.Name, false, false, false))
 		}
 	}

@@ -24,12 +24,16 @@ type work struct {
 	handlerTime                 time.Duration
 	// failEvery makes every nth message fail its first call. Zero means none.
 	failEvery int
-	dedup     bool
+	// tier is the retry's delay. Zero means tierDelay.
+	tier           time.Duration
+	dedup, ordered bool
 	// prefetchCount is every contender's. Zero means four for each handler, and at least 16.
 	prefetchCount int
 	// These put servers a millisecond away.
 	distantStores, distantBroker bool
 }
+
+func (w work) tierDelay() time.Duration { return cmp.Or(w.tier, tierDelay) }
 
 func (w work) prefetch() int { return cmp.Or(w.prefetchCount, max(4*w.concurrency, 16)) }
 
@@ -55,7 +59,7 @@ type consumer func(w work, queue string, handle handler) (start, stop func())
 func (w work) drains(name string, prepare consumer) contender {
 	return contender{name, func() result {
 		n := scaled(w.messages)
-		queue, remove := newQueue(tierDelay)
+		queue, remove := newQueue(w.tierDelay())
 		defer remove()
 		calls, done := make([]atomic.Int32, n), make(chan struct{})
 		var succeeded atomic.Int64

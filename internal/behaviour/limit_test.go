@@ -8,7 +8,6 @@ import (
 	"testing"
 	"time"
 
-	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 
@@ -43,7 +42,9 @@ func (s *starts) mostWithin(period time.Duration) (most int) {
 func TestInstancesThatShareARateKeepItAndHoardNothing(t *testing.T) {
 	for _, concurrency := range []int{1, 64} {
 		test := func(t *testing.T) {
-			s := newService(t, inMemory, millpond.Policy{Limit: limit.Config{Rate: limit.Per(50, time.Second), Burst: 10}})
+			s := newServiceWith(t, inMemory, func(config *millpond.Config) {
+				config.Handlers = map[string]millpond.Policy{"handler": {Limit: limit.Config{Rate: limit.Per(50, time.Second), Burst: 10}}}
+			})
 			s.declare("in")
 			s.send(numbered(2000)...)
 			var all starts
@@ -63,7 +64,7 @@ func TestInstancesThatShareARateKeepItAndHoardNothing(t *testing.T) {
 			assert.Len(t, s.outcomes.all(), len(all.all()), "nothing but successes")
 
 			var unlimited starts
-			router := message.NewDefaultRouter(watermill.NopLogger{})
+			router := s.router()
 			router.AddConsumerHandler("rest", "in", s.subscriber(millpond.SubscriberConfig{Concurrency: 8}), unlimited.handle)
 			s.run(router)
 			time.Sleep(100 * ms)

@@ -108,7 +108,7 @@ func TestAPolicyReadsBackAsItWasWritten(t *testing.T) {
 
 func TestABadFileIsRefusedWithItsCause(t *testing.T) {
 	for text, want := range map[string]string{
-		"order: {key: account_id}":  `order key "account_id" is unknown`,
+		"order: {key: account_id}":  `key "account_id" is unknown`,
 		"order: {kye: none}":        "kye",
 		"order: {lostAfter: soon}":  "soon",
 		"order: {lostAfter: 10ms}":  "Order.LostAfter is 10ms",
