@@ -9,6 +9,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/payload"
+	"github.com/millpond-go/millpond/internal/ticket"
 	"github.com/millpond-go/millpond/internal/wire"
 )
 
@@ -36,12 +37,16 @@ type Filter struct {
 	// Body is text in the body, or in the first 16 MiB that a compressed body expands to.
 	// It is also found where JSON has escaped it.
 	Body string
+	// OrderKey is the key of an ordered queue, exactly; see [Message.OrderKey].
+	OrderKey string
 	// Since and Until bound the time of parking; Until is not included. A message with no such time meets neither.
 	Since, Until time.Time
 	// Limit stops reading after this many matches. Zero means no limit.
 	Limit int
 
 	confirmed *confirmation
+	// where is asked last, and once for each message.
+	where func(*Message) bool
 }
 
 type confirmation struct {
@@ -59,8 +64,8 @@ func (f Filter) Confirmed(count int, asOf time.Time) Filter {
 
 // SelectsAll reports whether every message matches, leaving Limit aside.
 func (f Filter) SelectsAll() bool {
-	return len(f.IDs)+len(f.Headers) == 0 && f.Cause+f.Handler+f.Queue+f.Error+f.CorrelationID+f.MessageID+f.Body == "" &&
-		f.Since.IsZero() && f.Until.IsZero() && f.confirmed == nil
+	return len(f.IDs)+len(f.Headers) == 0 && f.Cause+f.Handler+f.Queue+f.Error+f.CorrelationID+f.MessageID+f.Body+f.OrderKey == "" &&
+		f.Since.IsZero() && f.Until.IsZero() && f.confirmed == nil && f.where == nil
 }
 
 // matches tests the cheapest fields first.
@@ -70,6 +75,7 @@ func (f *Filter) matches(m *Message) bool {
 		f.confirmed != nil && (f.confirmed.count == 0 || m.Parked.After(f.confirmed.asOf)),
 		!f.Since.IsZero() && m.Parked.Before(f.Since),
 		!f.Until.IsZero() && (m.Parked.IsZero() || !m.Parked.Before(f.Until)),
+		f.OrderKey != "" && m.OrderKey != ticket.Key(f.OrderKey),
 		f.Handler != "" && !isAnyOf(f.Handler, m.Handler),
 		f.Queue != "" && !isAnyOf(f.Queue, m.Queue),
 		f.MessageID != "" && !isAnyOf(f.MessageID, m.MessageId, m.UUID),
@@ -80,7 +86,7 @@ func (f *Filter) matches(m *Message) bool {
 		f.Body != "" && !bodyContains(m, f.Body):
 		return false
 	}
-	return true
+	return f.where == nil || f.where(m)
 }
 
 // matchesHeaders also looks among those that parking added.

@@ -33,12 +33,15 @@ type Message struct {
 	History []delivery.Failure
 	// Exchange and RoutingKey are the route that it was first published on.
 	Exchange, RoutingKey string
+	// OrderKey is its key, if it was given a place in an ordered queue. See [BlockedKey.Key].
+	OrderKey string
 	// Publishing is its body, properties and typed headers, without those that parking added.
 	amqp091.Publishing
 
 	stored    amqp091.Delivery
-	delayed   bool // a delayed publish that lost its way
-	routeOnly bool // only its route says which queue failed it
+	ticket    string // its place in its key's order
+	delayed   bool   // a delayed publish that lost its way
+	routeOnly bool   // only its route says which queue failed it
 }
 
 func decode(d amqp091.Delivery) Message {
@@ -48,6 +51,7 @@ func decode(d amqp091.Delivery) Message {
 		ID: p.ID, UUID: p.UUID, Queue: p.Queue, Output: p.Output, Reason: p.Reason, Handler: p.Handler, Topic: p.Topic,
 		Retries: p.Retries, History: p.History, FirstFailed: p.FirstFailed, LastFailed: p.LastFailed, Parked: p.Parked,
 		Exchange: p.Exchange, RoutingKey: p.RoutingKey, Publishing: p.Publishing, stored: d, delayed: p.Delayed, routeOnly: p.RouteOnly,
+		OrderKey: p.OrderKey, ticket: p.Ticket,
 	}
 }
 

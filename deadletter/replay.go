@@ -47,9 +47,11 @@ type ReplayOptions struct {
 // budget of retries, and each output to where it was going. An original is removed once its
 // copy is confirmed and routed, so a crash may leave both but never neither. A message that
 // has nowhere to go stays parked while the others are sent, and the error says why.
+//
+// A message keeps its place in its key's order, unless it is sent to another queue.
 func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOptions) (Progress, error) {
-	if options.Rate < 0 || math.IsNaN(options.Rate) {
-		return Progress{}, fmt.Errorf("the rate is %v; use messages per second, or 0 for no limit", options.Rate)
+	if err := checkRate(options.Rate); err != nil {
+		return Progress{}, err
 	}
 	if err := topology.CheckName(options.To); err != nil && options.To != "" {
 		return Progress{}, fmt.Errorf("the queue to replay to is %w", err)
@@ -62,7 +64,7 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 	if err != nil {
 		return Progress{}, err
 	}
-	r := replay{broker: b, options: options, finder: s.newQueueFinder(options), limiter: rate.NewLimiter(rate.Inf, maxPage), accepted: map[publishRoute]bool{}}
+	r := replay{broker: b, client: s.client, options: options, finder: s.newQueueFinder(options), limiter: rate.NewLimiter(rate.Inf, maxPage), accepted: map[publishRoute]bool{}}
 	r.checkQueue = func() error { return nil }
 	if options.To != "" {
 		if err := s.client.exists(ctx, options.To); err != nil {
@@ -84,8 +86,16 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 	return progress, err
 }
 
+func checkRate(rate float64) error {
+	if rate < 0 || math.IsNaN(rate) {
+		return fmt.Errorf("the rate is %v; use messages per second, or 0 for no limit", rate)
+	}
+	return nil
+}
+
 type replay struct {
 	*broker
+	client  *Client
 	options ReplayOptions
 	finder  queueFinder
 	limiter *rate.Limiter
@@ -134,6 +144,8 @@ func (r *replay) page(ctx context.Context, matches []Message) (done []int, err e
 		if err := r.limiter.WaitN(ctx, n); err != nil {
 			return done, err
 		}
+		var sent []int
+		var displaced []Message
 		for i, failure := range r.send(ctx, copies[:n]) {
 			m, unroutable := &matches[places[i]], errors.Is(failure, scheduler.ErrUnroutable)
 			if failure == nil || unroutable {
@@ -141,14 +153,19 @@ func (r *replay) page(ctx context.Context, matches []Message) (done []int, err e
 			}
 			switch {
 			case failure == nil:
-				done = append(done, places[i])
+				if sent = append(sent, places[i]); m.ticket != "" && copies[i].Headers[header.Ticket] == nil {
+					displaced = append(displaced, *m)
+				}
 			case unroutable, errors.Is(failure, confirm.ErrRefused) && (r.sendsAsOutput(m) || copies[i].Exchange != ""):
 				r.keep(m, failure)
 			default: // the rest would fare no better
 				err = fmt.Errorf("replay to %q: %w", copies[i].RoutingKey, failure)
 			}
 		}
-		copies, places = copies[n:], places[n:]
+		if failure := r.client.giveUpPlaces(ctx, displaced); failure != nil {
+			return done, fmt.Errorf("%d were sent and are still parked: %w", len(sent), failure)
+		}
+		done, copies, places = append(done, sent...), copies[n:], places[n:]
 	}
 	return done, err
 }
@@ -183,8 +200,8 @@ func (r *replay) copyOf(m *Message) (confirm.Message, error) {
 		return out, wire.Check(out.Publishing, budget)
 	}
 	record := delivery.Record{Queue: cmp.Or(r.options.To, m.Queue), Replayed: time.Now()}
-	if lookup := wire.Lookup(m.stored.Headers); record.Queue == m.Queue { // it keeps its place in its key's order
-		record.OrderKey, record.Ticket = lookup(header.OrderKey), lookup(header.Ticket)
+	if record.Queue == m.Queue {
+		record.OrderKey, record.Ticket = m.OrderKey, m.ticket
 	}
 	out.Publishing = wire.Copy(m.original(), record)
 	if wire.Check(out.Publishing, budget) == nil {

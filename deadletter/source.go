@@ -90,11 +90,16 @@ type PurgeOptions struct {
 	OnProgress func(Progress)
 }
 
-// Purge deletes the matching messages for good.
+// Purge deletes the matching messages for good. One that has a place in its key's order gives it up.
 func (s *Source) Purge(ctx context.Context, filter Filter, options PurgeOptions) (Progress, error) {
 	j := job{filter: filter, onProgress: options.OnProgress}
 	if !options.DryRun {
-		j.removes, j.act = true, func(matches []Message) ([]int, error) { return indexes(matches), nil }
+		j.removes, j.act = true, func(matches []Message) ([]int, error) {
+			if err := s.client.giveUpPlaces(ctx, matches); err != nil {
+				return nil, err
+			}
+			return indexes(matches), nil
+		}
 	}
 	return s.run(ctx, j)
 }

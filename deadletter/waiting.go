@@ -94,7 +94,7 @@ func (w *Waiting) Count(ctx context.Context, filter Filter) (int, error) {
 // WaitingOptions adjusts [Waiting.Wake], [Waiting.Park] and [Waiting.Purge].
 type WaitingOptions = PurgeOptions
 
-// Purge deletes the matching messages for good.
+// Purge deletes the matching messages for good. One that has a place in its key's order gives it up.
 func (w *Waiting) Purge(ctx context.Context, filter Filter, options WaitingOptions) (Progress, error) {
 	return w.source.Purge(ctx, filter, options)
 }

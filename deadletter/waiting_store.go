@@ -35,6 +35,8 @@ func (w waitingStore) read(d amqp091.Delivery, filter *Filter) (m Message, match
 	m.Reason = "it was snoozed or put off, and has not failed"
 	if n := len(m.History); n > 0 {
 		m.Reason = m.History[n-1].Error
+	} else if m.ticket != "" && m.FirstFailed.IsZero() && d.Headers[header.PutOffs] == nil {
+		m.Reason = "it waits behind an earlier message of its key"
 	}
 	m.Reason, m.Parked = cmp.Or(wire.Text(d.Headers[header.GivenUp]), m.Reason), cmp.Or(m.LastFailed, m.FirstFailed)
 	matches = filter.matches(&m)

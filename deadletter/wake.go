@@ -3,6 +3,7 @@ package deadletter
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"time"
 
@@ -21,12 +22,28 @@ const parkedByHand = "\nIt was parked by hand while it waited."
 // Wake sends the matching messages to their work queue now, with their retry counts and
 // histories. An original is removed once its copy is confirmed and routed. One that fails
 // again meanwhile is not woken twice.
+//
+// In an ordered queue, a key's later messages follow once its first has been woken and has
+// succeeded. Wake waits up to five seconds for that, and does not count them.
 func (w *Waiting) Wake(ctx context.Context, filter Filter, options WaitingOptions) (Progress, error) {
+	firsts := wokenFirsts{Order: w.store.client.Order(w.store.queue), keys: map[string]BlockedKey{}}
+	progress, err := w.wake(ctx, filter, options, firsts.note)
+	if progress.Done > 0 && (err == nil || errors.Is(err, ErrNotFound)) {
+		err = errors.Join(err, firsts.wakeRest(ctx))
+	}
+	return progress, err
+}
+
+// wake shows each page to before, if that is set.
+func (w *Waiting) wake(ctx context.Context, filter Filter, options WaitingOptions, before func(context.Context, []Message)) (Progress, error) {
 	client, queue := w.store.client, w.store.queue
 	if err := client.exists(ctx, queue); err != nil {
 		return Progress{}, fmt.Errorf("cannot wake: %w", err)
 	}
 	return w.change(ctx, filter, options, func(matches []Message) ([]int, error) {
+		if before != nil {
+			before(ctx, matches)
+		}
 		copies := make([]amqp091.Publishing, len(matches))
 		due := delivery.Record{Due: time.Now()}.Headers()[header.Due]
 		for i := range matches {
@@ -39,7 +56,25 @@ func (w *Waiting) Wake(ctx context.Context, filter Filter, options WaitingOption
 
 // Park gives the matching messages up, each with its last error as the reason. They go to
 // [Config.Store] if there is one, and else to the work queue's DLQ.
+//
+// One that has a place in its key's order goes on waiting, and the error says so. Its key would
+// take it for lost, and go on without it. [Order.Skip] parks a key's first message.
 func (w *Waiting) Park(ctx context.Context, filter Filter, options WaitingOptions) (Progress, error) {
+	ordered := 0
+	filter.where = func(m *Message) bool {
+		if m.ticket != "" {
+			ordered++
+		}
+		return m.ticket == ""
+	}
+	progress, err := w.park(ctx, filter, options)
+	if ordered > 0 && (err == nil || errors.Is(err, ErrNotFound)) && (!options.DryRun || progress.Matched == 0) {
+		err = fmt.Errorf("%d have a place in their keys' order, and go on waiting; to park a key's first message and go on without it, skip it (Order.Skip, millpond order skip)", ordered)
+	}
+	return progress, err
+}
+
+func (w *Waiting) park(ctx context.Context, filter Filter, options WaitingOptions) (Progress, error) {
 	client, queue := w.store.client, w.store.queue
 	letters := client.Source(queue)
 	if !options.DryRun {

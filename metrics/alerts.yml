@@ -32,7 +32,7 @@ groups:
       - alert: MillpondRetryingOften
         expr: |
           sum by (handler, queue) (rate(millpond_outcomes_total{outcome="retried"}[5m]))
-            / sum by (handler, queue) (rate(millpond_outcomes_total{outcome!="output_parked"}[5m])) > 0.25
+            / sum by (handler, queue) (rate(millpond_outcomes_total{outcome!~"output_parked|blocked|order_lost"}[5m])) > 0.25
         for: 15m
         labels: {severity: warning}
         annotations:
@@ -54,14 +54,41 @@ groups:
           summary: "{{ $labels.handler }} has stopped taking messages"
           description: "Its dedup store is down, or its brake is engaged, by failures or by hand. The log says which."
 
-      - alert: MillpondSubscriptionStuck
-        # One instance is enough, so these two keep the instance's labels.
-        expr: millpond_subscriptions{state="stuck"} > 0
+      - alert: MillpondKeyBlocked
+        expr: max by (queue) (millpond_oldest_blocked_key_age_seconds) > 1800
+        labels: {severity: warning}
+        annotations:
+          summary: "A key of {{ $labels.queue }} has been blocked for {{ $value | humanizeDuration }}"
+          description: "See which, and why, with: millpond order list {{ $labels.queue }}"
+
+      - alert: MillpondOrderLost
+        # A record that cannot be read is reported before the handler has a name, so its series begins above zero.
+        expr: |
+          sum by (queue) (
+            increase(millpond_outcomes_total{outcome="order_lost"}[10m]) > 0
+              or (millpond_outcomes_total{outcome="order_lost"} unless millpond_outcomes_total{outcome="order_lost"} offset 10m)
+          ) > 0
+        labels: {severity: critical}
+        annotations:
+          summary: "A key of {{ $labels.queue }} may have gone on out of order"
+          description: "A waiting message has vanished, or the order store has lost a record. The log names the key."
+
+      - alert: MillpondCallHung
+        # One instance is enough, so these three keep the instance's labels.
+        expr: millpond_hung_subscriptions > 0
         for: 1m
         labels: {severity: critical}
         annotations:
-          summary: "A call of the handler of {{ $labels.queue }} on {{ $labels.instance }} has long outlived its timeout or its channel"
-          description: "The log names the message and the reason. Past a timeout, the liveness probe fails too, and a restart frees the slot. A call that only lost its connection may be a healthy long job."
+          summary: "A call of the handler of {{ $labels.queue }} on {{ $labels.instance }} has long outlived its timeout"
+          description: "The log names the message. The liveness probe fails too, and a restart frees the slot."
+
+      - alert: MillpondCallOutlivedChannel
+        expr: millpond_subscriptions{state="stuck"} > ignoring (state) millpond_hung_subscriptions
+        for: 1m
+        labels: {severity: info}
+        annotations:
+          summary: "A call of the handler of {{ $labels.queue }} on {{ $labels.instance }} has long outlived its channel"
+          description: "It may be a healthy long job, whose message the broker has delivered again. The log names the message."
 
       - alert: MillpondReconnecting
         expr: millpond_subscriptions{state="reconnecting"} > 0

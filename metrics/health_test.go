@@ -1,8 +1,10 @@
 package metrics_test
 
 import (
+	"errors"
 	"fmt"
 	"testing"
+	"time"
 
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -12,6 +14,8 @@ import (
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/metrics"
+	"github.com/millpond-go/millpond/middleware/order"
+	"github.com/millpond-go/millpond/middleware/retry"
 )
 
 func TestHealthCountsTwoSubscriptionsToOneQueueThroughAnOutage(t *testing.T) {
@@ -26,6 +30,7 @@ func TestHealthCountsTwoSubscriptionsToOneQueueThroughAnOutage(t *testing.T) {
 	healthy := map[string]float64{
 		"connected": 1, "subscriptions q consuming": 2, "subscriptions q standing_by": 0,
 		"subscriptions q paused": 0, "subscriptions q reconnecting": 0, "subscriptions q stuck": 0,
+		"hung_subscriptions q": 0, "blocked_keys q": 0, "oldest_blocked_key_age_seconds q": 0,
 	}
 	assert.Equal(t, healthy, scrape(t, collector))
 
@@ -38,6 +43,38 @@ func TestHealthCountsTwoSubscriptionsToOneQueueThroughAnOutage(t *testing.T) {
 	require.NoError(t, r.Router.Close())
 	require.NoError(t, r.Close())
 	assert.Equal(t, map[string]float64{"connected": 0}, scrape(t, collector))
+}
+
+func TestAHungCallIsCountedApartFromALongJob(t *testing.T) {
+	t.Parallel()
+	report := health.Report{Subscriptions: []health.Subscription{
+		{Queue: "hung", State: health.Stuck, Err: health.ErrHung},
+		{Queue: "long", State: health.Stuck, Err: errors.New("a call has outlived its channel")},
+	}}
+	assert.Subset(t, scrape(t, metrics.NewHealth(func() health.Report { return report }, metrics.Config{})), map[string]float64{
+		"subscriptions hung stuck": 1, "hung_subscriptions hung": 1, "subscriptions long stuck": 1, "hung_subscriptions long": 0,
+	})
+}
+
+func TestABlockedKeyShowsInTheGaugesAndNotInTheHandlersTimes(t *testing.T) {
+	t.Parallel()
+	outcomes := metrics.New(metrics.Config{})
+	r := rig.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome, Default: millpond.Policy{
+		Retry: retry.Config{Backoff: retry.Steps(time.Second, time.Second)},
+		Order: order.Config{Key: order.ByRoutingKey, Store: order.NewMemoryStore()},
+	}})
+	r.Queue = "q"
+	r.Handle(1, failOnBad)
+	began := time.Now()
+	r.Send("q", "bad", "good", "good")
+	awaitSeries(t, outcomes, map[string]float64{"outcomes_total handler parked q": 3})
+
+	series := scrape(t, outcomes, metrics.NewHealth(r.Health, metrics.Config{}))
+	assert.Subset(t, series, map[string]float64{"blocked_keys q": 1, "outcomes_total handler order_lost q": 0, "handler_duration_seconds handler q": 3})
+	assert.GreaterOrEqual(t, series["outcomes_total handler blocked q"], 2.0)
+	assert.LessOrEqual(t, series["retry_lateness_seconds handler q"], 4.0, "two retries, and two messages that were parked behind")
+	assert.Greater(t, series["oldest_blocked_key_age_seconds q"], 2.0)
+	assert.Less(t, series["oldest_blocked_key_age_seconds q"], time.Since(began).Seconds())
 }
 
 func TestHealthsLabelsStayBoundedAsQueuesComeAndGo(t *testing.T) {
@@ -59,5 +96,5 @@ func TestHealthsLabelsStayBoundedAsQueuesComeAndGo(t *testing.T) {
 	assert.Subset(t, scrape(t, collector), map[string]float64{
 		"subscriptions not UTF-8: \uFFFD paused": 2, "subscriptions amq.gen consuming": 1, "subscriptions other stuck": 1,
 	})
-	assert.Len(t, seen, 1+4*5, "the connection, and five states of three queues and the overflow")
+	assert.Len(t, seen, 1+4*(5+3), "the connection, and five states and three gauges of three queues and the overflow")
 }

@@ -51,7 +51,7 @@ func New(config Config) *Outcomes {
 	return &Outcomes{
 		config: config.withDefaults(),
 		outcomes: prometheus.NewCounterVec(prometheus.CounterOpts{
-			Name: "millpond_outcomes_total", Help: "Deliveries, by what became of them, and outputs that were parked.",
+			Name: "millpond_outcomes_total", Help: "Deliveries, by what became of them, outputs that were parked, and times that a key lost its order.",
 		}, append(labels, "outcome")),
 		replays: prometheus.NewCounterVec(prometheus.CounterOpts{
 			Name: "millpond_replayed_total", Help: "Messages that came back from the dead letters.",
@@ -94,7 +94,7 @@ func (o *Outcomes) OnOutcome(outcome delivery.Outcome) {
 	if outcome.Duration > 0 && outcome.Kind != delivery.Duplicate && outcome.Kind != delivery.PutOff && outcome.Kind != delivery.Cancelled {
 		s.duration.Observe(outcome.Duration.Seconds())
 	}
-	if !outcome.Due.IsZero() {
+	if !outcome.Due.IsZero() && outcome.Kind != delivery.Blocked { // which goes back to wait, and starts no handler
 		s.lateness.Observe(max(0, outcome.Started.Sub(outcome.Due).Seconds())) // clocks differ
 	}
 }

@@ -152,7 +152,7 @@ func TestLabelsStayBounded(t *testing.T) {
 
 	series := scrape(t, outcomes)
 	assert.Subset(t, series, map[string]float64{"outcomes_total h handled amq.gen": 50, "outcomes_total other handled other": 49})
-	assert.LessOrEqual(t, len(series), 4*16, "three pairs and the overflow")
+	assert.LessOrEqual(t, len(series), 4*18, "three pairs and the overflow")
 }
 
 func TestAHandledMessageAllocatesNothing(t *testing.T) {

@@ -3,6 +3,8 @@ package tracing
 import (
 	"go.opentelemetry.io/otel/trace"
 
+	"github.com/ThreeDotsLabs/watermill/message"
+
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -10,8 +12,12 @@ import (
 // every outcome but success, such as "retried orders" or "parked orders", and a
 // "replayed orders" when a message is back from the dead letters. An "output_parked orders"
 // is about a message that the handler of orders returned, and goes under that message's own "send".
+// An "order_lost orders" is about a key and has no message, so it starts a trace of its own.
 func (t *Tracer) OnOutcome(outcome delivery.Outcome) {
 	msg := outcome.Message
+	if outcome.Kind == delivery.OrderLost {
+		msg = message.NewMessage("", nil)
+	}
 	if msg == nil || outcome.Kind == delivery.Handled && !outcome.Replayed {
 		return
 	}

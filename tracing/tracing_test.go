@@ -11,6 +11,7 @@ import (
 	"time"
 	"unicode/utf8"
 
+	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -23,8 +24,10 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/rabbitmq"
 	"github.com/millpond-go/millpond/tracing"
@@ -128,6 +131,30 @@ func TestAParkedOutputIsAFailedSpanUnderItsSend(t *testing.T) {
 	assert.Regexp(t, `topic "invoices".*NO_ROUTE`, parked[0].Status().Description)
 	assert.NotEmpty(t, errorType(parked[0]))
 	assert.Contains(t, parked[0].Attributes(), attribute.String("messaging.message.id", "invoice"))
+}
+
+func TestABlockedMessageIsNoFailureAndALostOrderIs(t *testing.T) {
+	t.Parallel()
+	tracer, _, recorder := record()
+	r := rig.New(t, millpond.Config{OnOutcome: tracer.OnOutcome, Default: millpond.Policy{
+		Retry: retry.Config{Backoff: retry.Steps(time.Hour)},
+		Order: order.Config{Key: order.ByRoutingKey, Store: order.NewMemoryStore()},
+	}})
+	r.Queue = "orders"
+	r.Handle(1, func(*message.Message) error { return errors.New("boom") })
+	unknown := message.NewMessage("unknown", nil)
+	unknown.Metadata = delivery.Record{Queue: "orders", OrderKey: "orders", Ticket: "FORGOTTEN.7"}.Headers()
+	r.Send("orders", "first")
+	r.Await(delivery.Retried, 1)
+	publishing, err := amqp.DefaultMarshaler{}.Marshal(unknown)
+	require.NoError(t, err)
+	require.NoError(t, testenv.Channel(t, r.URL).Publish("", "orders", false, false, publishing))
+
+	require.Eventually(t, func() bool { return len(recorder.Ended()) == 3 }, rig.Patience, rig.Tick)
+	spans, names := children(recorder, trace.SpanContext{})
+	require.ElementsMatch(t, []string{"retried orders", "blocked orders", "order_lost orders"}, names)
+	assert.Equal(t, codes.Unset, spans[slices.Index(names, "blocked orders")].Status().Code)
+	assert.Contains(t, spans[slices.Index(names, "order_lost orders")].Status().Description, `key "orders"`)
 }
 
 func errorType(span sdktrace.ReadOnlySpan) string {

@@ -45,17 +45,8 @@ that ID names, and marks it as edited. The original is first saved in a file tha
   millpond dlq replay orders --all --rate 100 --yes
   millpond dlq replay orders 5d1f0c9b3a7e4c21 --body fixed.json --set-header tenant=acme
   millpond dlq replay poison_queue --foreign --handler billing --to orders_billing`,
-		PreRunE: func(cmd *cobra.Command, _ []string) error {
-			if cmd.Flags().Changed("rate") && (options.Rate <= 0 || math.IsNaN(options.Rate)) {
-				return usagef("--rate is %v; use messages per second, above 0", options.Rate)
-			}
-			if a.config.URL == "" {
-				return errNoBroker
-			}
-			return nil
-		},
 	}
-	cmd.Flags().Float64Var(&options.Rate, "rate", 0, "send at most `N` messages a second (default no limit)")
+	a.rateFlag(cmd, &options.Rate)
 	cmd.Flags().StringVar(&options.To, "to", "", "send them to the queue with this `NAME` instead")
 	c.preview = func(ctx context.Context) (int, int, error) { return a.previewReplay(ctx, &c.selection, options) }
 	c.apply = func(ctx context.Context, onProgress func(deadletter.Progress)) (deadletter.Progress, error) {
@@ -71,6 +62,20 @@ that ID names, and marks it as edited. The original is first saved in a file tha
 		}
 		return a.runChange(ctx, &c, ids)
 	})
+}
+
+// rateFlag is for a command that sends parked messages, and so needs the broker even with a table.
+func (a *app) rateFlag(cmd *cobra.Command, rate *float64) {
+	cmd.Flags().Float64Var(rate, "rate", 0, "send at most `N` parked messages a second (default no limit)")
+	cmd.PreRunE = func(cmd *cobra.Command, _ []string) error {
+		if cmd.Flags().Changed("rate") && (*rate <= 0 || math.IsNaN(*rate)) {
+			return usagef("--rate is %v; use messages per second, above 0", *rate)
+		}
+		if a.config.URL == "" {
+			return errNoBroker
+		}
+		return nil
+	}
 }
 
 // previewReplay also shows where the messages would go.

@@ -37,19 +37,10 @@ type selection struct {
 // onSource completes a command whose first argument is QUEUE.
 func (a *app) onSource(cmd *cobra.Command, s *selection, run func(ctx context.Context, args []string) error) *cobra.Command {
 	cmd.Flags().BoolVar(&s.foreign, "foreign", false, "QUEUE holds the dead letters itself, from a dead-letter exchange, Watermill's PoisonQueue, MassTransit, NServiceBus or Spring")
-	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
-		if len(args) > 0 {
-			return nil, cobra.ShellCompDirectiveDefault
-		}
-		return a.completeQueues(cmd, args, typed)
+	if cmd.Flags().Lookup("limit") != nil { // it takes filters
+		cmd.Flags().Var((*exactText)(&s.filter.OrderKey), "order-key", "only messages of this `KEY` of an ordered queue, exactly")
 	}
-	counted := cmd.Args
-	cmd.Args = func(cmd *cobra.Command, args []string) error {
-		if counted(cmd, args) != nil || len(args) == 0 {
-			return fmt.Errorf("the form is: %s", cmd.UseLine())
-		}
-		return nil
-	}
+	a.takesQueueFirst(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if err := s.check(cmd, args); err != nil {
 			return err
@@ -67,6 +58,23 @@ func (a *app) onSource(cmd *cobra.Command, s *selection, run func(ctx context.Co
 		return run(cmd.Context(), args[1:])
 	}
 	return cmd
+}
+
+// takesQueueFirst completes the first argument, and answers a wrong number of them with the command's form.
+func (a *app) takesQueueFirst(cmd *cobra.Command) {
+	cmd.ValidArgsFunction = func(cmd *cobra.Command, args []string, typed string) ([]string, cobra.ShellCompDirective) {
+		if len(args) > 0 {
+			return nil, cobra.ShellCompDirectiveDefault
+		}
+		return a.completeQueues(cmd, args, typed)
+	}
+	counted := cmd.Args
+	cmd.Args = func(cmd *cobra.Command, args []string) error {
+		if counted(cmd, args) != nil || len(args) == 0 {
+			return fmt.Errorf("the form is: %s", cmd.UseLine())
+		}
+		return nil
+	}
 }
 
 // check refuses an empty argument, as from an unset shell variable, and a limit that would mean none.

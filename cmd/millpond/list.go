@@ -42,7 +42,7 @@ func (a *app) listCommand() *cobra.Command {
 				if !listed {
 					fmt.Fprintf(a.stdout, row, "ID", "PARKED", "RETRIES", "HANDLER", "REASON")
 				}
-				_, err = fmt.Fprintf(a.stdout, row, m.ID, when(m.Parked), strconv.Itoa(m.Retries), cell(m.Handler, 20), cell(listedReason(m), width))
+				_, err = fmt.Fprintf(a.stdout, row, m.ID, when(m.Parked), strconv.Itoa(m.Retries), cell(m.Handler, 20), cell(keyPrefix(m)+listedReason(m), width))
 			}
 			if listed = true; err != nil {
 				return err
@@ -53,6 +53,14 @@ func (a *app) listCommand() *cobra.Command {
 		}
 		return nil
 	})
+}
+
+// keyPrefix starts the last column for a message that has a place in an ordered queue.
+func keyPrefix(m deadletter.Message) string {
+	if m.OrderKey == "" {
+		return ""
+	}
+	return "[key " + m.OrderKey + "] "
 }
 
 func listedReason(m deadletter.Message) string {

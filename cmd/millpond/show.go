@@ -48,6 +48,9 @@ func (a *app) printMessage(m deadletter.Message) error {
 	for _, field := range display.Properties(m, when) {
 		fmt.Fprintf(table, "%s\t%s\n", field.Name, safe(field.Value))
 	}
+	if m.OrderKey != "" {
+		fmt.Fprintf(table, "Order key\t%s\n", safe(m.OrderKey))
+	}
 	fmt.Fprintf(table, "Retries\t%d\nFirst failed\t%s\nParked\t%s\nGroup key\t%s\n", m.Retries, when(m.FirstFailed), when(m.Parked), m.CauseKey())
 	if len(m.History) > 0 {
 		fmt.Fprintln(table, "\nHistory")

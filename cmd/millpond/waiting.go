@@ -136,7 +136,7 @@ func (a *app) waitingListCommand() *cobra.Command {
 				if !listed {
 					fmt.Fprintf(a.stdout, row, "ID", "DUE", "RETRIES", "LAST ERROR")
 				}
-				_, err = fmt.Fprintf(a.stdout, row, m.ID, when(m.Due), strconv.Itoa(m.Retries), cell(m.Reason, width))
+				_, err = fmt.Fprintf(a.stdout, row, m.ID, when(m.Due), strconv.Itoa(m.Retries), cell(keyPrefix(m.Message)+m.Reason, width))
 			}
 			if listed = true; err != nil {
 				return err
