@@ -92,7 +92,8 @@ func (o *Order) checkOwner(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	name := o.client.config.Scheme.OrderCommands(o.queue).Name
+	want := o.client.config.Scheme.OrderCommands(o.queue)
+	name := want.Name
 	counting, cancel := context.WithTimeout(ctx, recountTimeout)
 	defer cancel()
 	commands, err := link.Await(counting, func() (q amqp091.Queue, err error) {
@@ -100,6 +101,9 @@ func (o *Order) checkOwner(ctx context.Context) error {
 			q, err = countPromptly(counting, ch, name)
 			return err
 		})
+		if err == nil { // a command must never land in a work queue that happens to have the name
+			err = topology.Verify(conn, topology.Plan{Queues: []topology.Queue{want}})
+		}
 		return q, err
 	})
 	switch {
@@ -108,6 +112,8 @@ func (o *Order) checkOwner(ctx context.Context) error {
 			return err
 		}
 		return fmt.Errorf("queue %q %w: there is no %q, so no instance with Policy.Order has read it", o.queue, ErrNotOrdered, name)
+	case errors.Is(err, topology.ErrDrift):
+		return fmt.Errorf("queue %q %w: %q is not a command queue of Millpond's", o.queue, ErrNotOrdered, name)
 	case errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil:
 		return fmt.Errorf("queue %q %w", name, ErrStalled)
 	case err == nil && commands.Consumers == 0:

@@ -11,6 +11,7 @@ import (
 
 	"github.com/millpond-go/millpond/internal/brokerpolicy"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/management"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -34,6 +35,8 @@ type QueueStatus struct {
 	Depth
 	// Paused says that the queue is paused for every instance; see [Client.Pause].
 	Paused bool `json:"paused"`
+	// Ordered says that the queue is, or has been, ordered by key. [Client.Order] has its blocked keys.
+	Ordered bool `json:"ordered"`
 	// Tiers are those that exist, the shortest first.
 	Tiers []Tier `json:"tiers"`
 	// Rungs are its own rungs of the ladder that exist. They hold the retries whose delay no policy lists.
@@ -158,6 +161,7 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 		s.err = cmp.Or(s.err, ctx.Err())
 		status.Queues = append(status.Queues, QueueStatus{
 			Depth: s.depth(ctx, queue, byAsking), Tiers: s.tiersOf(ctx, queue), Rungs: s.rungsOf(ctx, queue), Stored: s.stored[queue], Paused: paused[queue],
+			Ordered:  s.isOrdered(ctx, queue),
 			Suspects: s.optional(ctx, s.Scheme.Suspects(queue).Name, byAsking), DLQ: s.parked(dlq(ctx, s.Scheme.DLQ(queue).Name, byConsuming)),
 		})
 	}
@@ -175,6 +179,16 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 		}
 	}
 	return status, s.err
+}
+
+// isOrdered does not take another queue that happens to have the name for a command queue, where it can tell.
+func (s *survey) isOrdered(ctx context.Context, queue string) bool {
+	commands := s.Scheme.OrderCommands(queue)
+	if s.partial {
+		return s.optional(ctx, commands.Name, byAsking).Exists
+	}
+	limit, _ := management.Number(s.listed[commands.Name].Arguments, "x-delivery-limit")
+	return limit == commands.Arguments["x-delivery-limit"]
 }
 
 // parked counts the messages that a reader has in hand too, where it can.

@@ -12,7 +12,8 @@
 //	recovery     capped backoff on a topic exchange, then reject, requeue or republish
 //	scheduled    delayed publishing
 //	workclasses  two policies on one router, an error tracker, and a dead-letter table
-//	indexing     a producer that hears of every refusal, and dedup in Redis
+//	indexing     a producer that hears of every refusal, with dedup and order by document in Redis
+//	ledger       accounts whose entries keep their order, and are booked exactly once in Postgres
 //	cqrs         policies for command, event and group processors
 //	requestreply one answer to each request, through retries and timeouts
 //	outbox       the Postgres inbox with Watermill's forwarder; a module of its own

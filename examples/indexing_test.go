@@ -19,31 +19,38 @@ import (
 	"github.com/millpond-go/millpond/internal/testenv"
 )
 
-// searchIndex records the requests that it answers. The first hangs until its client dies.
+// searchIndex records the requests that it accepts. The first save of the kettle hangs until its
+// client dies, and the second is refused.
 type searchIndex struct {
-	mu       sync.Mutex
-	hung     bool
-	answered []string
+	mu          sync.Mutex
+	kettleSaves int
+	answered    []string
 }
 
-func (s *searchIndex) ServeHTTP(_ http.ResponseWriter, r *http.Request) {
+func (s *searchIndex) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	_, _ = io.Copy(io.Discard, r.Body) // The server notices a dead client only after the body.
+	request, attempt := r.Method+" "+r.URL.Path, 0
 	s.mu.Lock()
-	first := !s.hung
-	s.hung = true
-	if !first {
-		s.answered = append(s.answered, r.Method+" "+r.URL.Path)
+	if request == "PUT /_doc/kettle" {
+		s.kettleSaves++
+		attempt = s.kettleSaves
+	}
+	if attempt != 1 && attempt != 2 {
+		s.answered = append(s.answered, request)
 	}
 	s.mu.Unlock()
-	if first {
+	switch attempt {
+	case 1:
 		<-r.Context().Done()
+	case 2:
+		w.WriteHeader(http.StatusServiceUnavailable)
 	}
 }
 
 func (s *searchIndex) state() (hung bool, answered []string) {
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	return s.hung, slices.Clone(s.answered)
+	return s.kettleSaves > 0, slices.Clone(s.answered)
 }
 
 func TestIndexing(t *testing.T) {
@@ -72,8 +79,9 @@ func TestIndexing(t *testing.T) {
 
 	doomed := start(t, env, "consumer", "-speed=15")
 	require.Eventually(t, func() bool { hung, _ := index.state(); return hung }, rig.Patience, rig.Tick)
+	doomed.await(1, "handled")
 	doomed.kill()
-	assert.Empty(t, doomed.logged("handled"))
+	assert.Equal(t, []string{`{"product":"teapot","version":1}`}, items(doomed.logged("handled")), "the kettle's removal waits for its save")
 
 	// As Spring sends them: no UUID, and a resend that differs in all but the header.
 	for _, body := range []string{`{"product":"mug","version":1}`, `{"version":1,"product":"mug"}`} {
@@ -82,12 +90,13 @@ func TestIndexing(t *testing.T) {
 		}))
 	}
 	consumer := start(t, env, "consumer", "-speed=15")
-	consumer.await(4, "handled")
-	consumer.await(1, "duplicate")
+	consumer.await(3, "handled")
+	consumer.await(1, "duplicate", `{"version":1,"product":"mug"}`)
 	consumer.interrupt()
 
 	_, answered := index.state()
 	assert.ElementsMatch(t, []string{"PUT /_doc/kettle", "PUT /_doc/teapot", "DELETE /_doc/kettle", "PUT /_doc/mug"}, answered)
+	assert.Less(t, slices.Index(answered, "PUT /_doc/kettle"), slices.Index(answered, "DELETE /_doc/kettle"))
 	assertKeysExpire(t, store.URL(), 4, 1000*time.Second/15)
 }
 
@@ -96,7 +105,7 @@ func assertKeysExpire(t *testing.T, redisURL string, n int, window time.Duration
 	require.NoError(t, err)
 	client := redis.NewClient(options)
 	defer client.Close()
-	keys, err := client.Keys(t.Context(), "*").Result()
+	keys, err := client.Keys(t.Context(), "millpond:dedup:*").Result()
 	require.NoError(t, err)
 	require.Len(t, keys, n)
 	for _, key := range keys {

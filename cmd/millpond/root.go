@@ -74,7 +74,7 @@ Exit codes: 0 done, 1 failed, 2 bad usage, 3 partial because someone else was re
 	flags.StringVar(&a.config.Scheme.DLQName, "dlq-name", "", "the `PATTERN` of DLQ names (default {queue}.dlq)")
 	flags.StringVar(&a.config.Scheme.SuspectsName, "suspects-name", "", "the `PATTERN` of suspects queue names (default {queue}.suspects)")
 	flags.StringVar(&a.config.Scheme.Prefix, "prefix", "", "the `NAME` that starts the ladder's and the catch-all's (default millpond)")
-	root.AddCommand(a.statusCommand(), a.pauseCommand(), a.resumeCommand(), a.waitingCommand(), a.dlqCommand(), a.parkHeldCommand(), a.topologyCommand(), a.uiCommand())
+	root.AddCommand(a.statusCommand(), a.pauseCommand(), a.resumeCommand(), a.waitingCommand(), a.dlqCommand(), a.orderCommand(), a.parkHeldCommand(), a.topologyCommand(), a.uiCommand())
 	return root
 }
 

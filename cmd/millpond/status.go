@@ -25,6 +25,7 @@ func (a *app) statusCommand() *cobra.Command {
 Held messages are due, but their destination is missing or full. Suspects may have crashed
 a process, and wait to run alone. Under TIERS, "other" counts the retries whose delay no
 policy lists, as with jitter. With no QUEUE, the management API finds the queues.
+The blocked keys of an ordered queue are counted by the instance that owns it.
 A count that is unknown is shown as ?, or as null in JSON.`,
 		Example: `  millpond status orders payments
   millpond status orders --backoff 7s,90s
@@ -42,9 +43,9 @@ A count that is unknown is shown as ?, or as null in JSON.`,
 			case err != nil:
 				return err
 			case asJSON:
-				err = a.printStatusJSON(status)
+				err = a.printStatusJSON(status, askOwners(cmd.Context(), client, status))
 			default:
-				err = a.printStatus(status, client.CatchAll())
+				err = a.printStatus(status, askOwners(cmd.Context(), client, status), client.CatchAll())
 			}
 			for _, q := range status.Queues {
 				if !q.Exists && len(queues) > 0 && q.Name != client.CatchAll() {
@@ -79,8 +80,11 @@ func uncounted(status deadletter.Status) (err error) {
 	return err
 }
 
-func (a *app) printStatusJSON(status deadletter.Status) error {
-	text, err := json.Marshal(status)
+func (a *app) printStatusJSON(status deadletter.Status, orders []orderStatus) error {
+	text, err := json.Marshal(struct {
+		deadletter.Status
+		Order []orderStatus `json:"order"`
+	}{status, orders})
 	if err != nil {
 		return err
 	}
@@ -121,7 +125,7 @@ func countCell(n int, unknown bool) string {
 	return strconv.Itoa(n)
 }
 
-func (a *app) printStatus(status deadletter.Status, catchAll string) error {
+func (a *app) printStatus(status deadletter.Status, orders []orderStatus, catchAll string) error {
 	table := newTable(a.stdout)
 	fmt.Fprintln(table, "QUEUE\tREADY\tCONSUMERS\tWAITING\tHELD\tSUSPECTS\tPARKED\tTIERS")
 	var notes []string
@@ -157,6 +161,7 @@ func (a *app) printStatus(status deadletter.Status, catchAll string) error {
 			notes = append(notes, fmt.Sprintf("Someone is reading %s, so its count may be off.", safe(q.DLQ.Name)))
 		}
 	}
+	notes = append(notes, printOrders(table, orders)...)
 	if len(status.Ladder) > 0 {
 		fmt.Fprintln(table, "\nLADDER\tWAITING\tHELD")
 	}

@@ -22,7 +22,7 @@ import (
 // planFlags say what a plan needs besides the tiers and DLQs.
 type planFlags struct {
 	priorities      []uint
-	ladder          bool
+	ladder, order   bool
 	exits           []string
 	allowUnroutable bool
 	vhost           string
@@ -51,6 +51,7 @@ the default policy's is used. The work queue itself is yours, and is not in the 
 	flags.StringVar(&p.vhost, "vhost", "", "the `VHOST` to work on (default that of the broker's URL, or /)")
 	flags.UintSliceVar(&p.priorities, "priority", nil, "the `PRIORITIES` that messages have, besides 0")
 	flags.BoolVar(&p.ladder, "ladder", false, "add the ladder and each QUEUE's exit, for jitter, retry.After, retry.Snooze and delayed publishes")
+	flags.BoolVar(&p.order, "order", false, "add what each QUEUE needs for order by key: its command queue, and the ladder")
 	flags.StringArrayVar(&p.exits, "exit", nil, "add the ladder and an exit for delayed publishes to `EXCHANGE:KEY`, or to :QUEUE; may be repeated")
 	flags.BoolVar(&p.allowUnroutable, "allow-unroutable", false, "also add what each --exit needs for a publisher with AllowUnroutable")
 	return cmd
@@ -75,6 +76,9 @@ func (a *app) plan(p *planFlags, queues []string) (topology.Plan, error) {
 			return topology.Plan{}, usagef("QUEUE is %w", err)
 		}
 		plans = append(plans, scheme.Plan(queue, delays, priorities...))
+		if p.order {
+			plans = append(plans, topology.Plan{Queues: []topology.Queue{scheme.OrderCommands(queue)}})
+		}
 		exits.Queues = append(exits.Queues, scheme.Exit(topology.Destination{RoutingKey: queue}))
 	}
 	for _, exit := range p.exits {
@@ -87,7 +91,7 @@ func (a *app) plan(p *planFlags, queues []string) (topology.Plan, error) {
 			exits = topology.Join(exits, scheme.ExitPlan(topology.Destination{Exchange: exchange, RoutingKey: key, AllowUnroutable: true}))
 		}
 	}
-	if p.ladder || len(p.exits) > 0 {
+	if p.ladder || p.order || len(p.exits) > 0 {
 		for _, priority := range priorities {
 			plans = append(plans, scheme.Ladder(priority))
 		}

@@ -20,7 +20,9 @@ type action struct {
 	Sends, Replays bool
 	// OnQueue says that it is done to the work queue, and not to messages.
 	OnQueue bool
-	run     func(context.Context, *Console, request, func(progress)) (progress, error)
+	// OnKey says that it is done to one blocked key, and takes however many messages that has.
+	OnKey bool
+	run   func(context.Context, *Console, request, func(progress)) (progress, error)
 }
 
 type progress = deadletter.Progress
@@ -75,7 +77,7 @@ var (
 		},
 	}
 
-	actions = []*action{replay, edit, purge, wake, park, pause, resume}
+	actions = []*action{replay, edit, purge, wake, park, pause, resume, replayKey, skipKey}
 )
 
 // actionOf is the action that a request's view is about, or nil.
@@ -86,6 +88,9 @@ func actionOf(r *http.Request) *action {
 	}
 	return nil
 }
+
+// Counted reports that it is held to a count of messages.
+func (a *action) Counted() bool { return !a.OnQueue && !a.OnKey }
 
 // scope is the same for two selections to which a does the same.
 func (a *action) scope(s selection) string {
@@ -106,6 +111,9 @@ func (s selection) Actions() []*action {
 func (c *Console) allows(a *action, s selection) bool {
 	if a.OnQueue {
 		return c.isWorkQueue(s.Queue)
+	}
+	if a.OnKey {
+		return c.isWorkQueue(s.Queue) && s.OrderKey() != ""
 	}
 	return slices.Contains(s.Actions(), a) || (a == edit && !s.Waiting)
 }

@@ -148,7 +148,7 @@ func (c *Console) runOperation(ctx context.Context, o *operation, earlier []*ope
 	if stopped || errors.Is(err, deadletter.ErrNotFound) { // the page tells of a shortfall
 		err = nil
 	}
-	if err != nil && progress.Matched > 0 {
+	if err != nil && progress.Matched > 0 && o.Action.Counted() {
 		update(func() { o.Progress, o.Err = progress, err })
 		interrupted, unremoved = checkAfterFailure(ctx, c.source(o.Selection), o.request, progress, err)
 	}

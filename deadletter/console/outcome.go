@@ -74,6 +74,9 @@ func (c *Console) showOperations(w http.ResponseWriter, _ *http.Request, _ selec
 // stalled allows for a slow rate, at which progress comes with each message.
 func (o operation) stalled() bool {
 	pause := stallAfter.Seconds()
+	if o.Action.OnKey { // it waits for the key's first message to run
+		pause *= 3
+	}
 	if o.Rate > 0 {
 		pause += 1 / o.Rate
 	}

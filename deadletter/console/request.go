@@ -24,6 +24,7 @@ type request struct {
 	filter     deadletter.Filter
 	asOf       time.Time
 	correction *messageEdit
+	key        deadletter.BlockedKey
 }
 
 // parseRequest holds an operation to what was counted: the same span of time, no more messages, and none parked since.
@@ -60,7 +61,7 @@ func (r request) waitsFor(earlier request) bool {
 	if r.Action.OnQueue || earlier.Action.OnQueue {
 		return r.Action.OnQueue == earlier.Action.OnQueue
 	}
-	return r.Selection.Waiting == earlier.Selection.Waiting
+	return r.Action.OnKey || earlier.Action.OnKey || r.Selection.Waiting == earlier.Selection.Waiting
 }
 
 // requestID digests a question. Its details must name the earlier operation that was like it,

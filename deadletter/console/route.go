@@ -27,10 +27,12 @@ var (
 		"message": (*Console).showMessage, "body": (*Console).sendBody, "export": (*Console).sendExport,
 		replay.Name: (*Console).confirm, purge.Name: (*Console).confirm, wake.Name: (*Console).confirm, park.Name: (*Console).confirm,
 		edit.Name: (*Console).showEdit, pause.Name: (*Console).confirmPause, resume.Name: (*Console).confirmPause,
+		"keys": (*Console).showKeys, replayKey.Name: (*Console).confirmKey, skipKey.Name: (*Console).confirmKey,
 	}
 	writeViews = map[string]view{
 		replay.Name: (*Console).startOperation, purge.Name: (*Console).startOperation, wake.Name: (*Console).startOperation, park.Name: (*Console).startOperation,
 		edit.Name: (*Console).startEdit, pause.Name: (*Console).startPause, resume.Name: (*Console).startPause, "stop": (*Console).stopOperation,
+		replayKey.Name: (*Console).startOnKey, skipKey.Name: (*Console).startOnKey,
 	}
 )
 

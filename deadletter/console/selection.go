@@ -28,6 +28,7 @@ var filterFields = []filterField{
 	{"id", "Message ID", "", setText(func(f *deadletter.Filter) *string { return &f.MessageID })},
 	{"correlation", "Correlation ID", "", setText(func(f *deadletter.Filter) *string { return &f.CorrelationID })},
 	{"header", "Header", "name=value", setHeader},
+	{orderKeyField, "Order key", "", setText(func(f *deadletter.Filter) *string { return &f.OrderKey })},
 	{"within", "Parked since", "2 hours", setSince},
 }
 
@@ -80,7 +81,11 @@ func parseSelection(query url.Values) selection {
 		s.page = max(page, 1) - 1
 	}
 	for _, field := range s.Fields() {
-		if value := strings.TrimSpace(query.Get(field.Name)); value != "" {
+		value := query.Get(field.Name)
+		if field.Name != orderKeyField { // whose spaces count
+			value = strings.TrimSpace(value)
+		}
+		if value != "" {
 			s.typed[field.Name] = value
 		}
 	}

@@ -14,8 +14,7 @@ const (
 // Event says that a product has changed.
 type Event struct {
 	Product string `json:"product"`
-	// Version lets the index ignore an event that a later one has overtaken, as a retry may be.
-	Version int `json:"version"`
+	Version int    `json:"version"`
 }
 
 // AMQP describes the topic exchange "catalog" and its queue "indexing".

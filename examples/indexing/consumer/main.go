@@ -1,8 +1,9 @@
-// Consumer applies each catalog event to a search index, once in effect.
+// Consumer applies each catalog event to a search index, once in effect and in each document's order.
 //
-// It deduplicates in the Redis at REDIS_URL for 1,000 seconds. If it is killed halfway
-// through an event, the claim lapses and the event runs again. SEARCH_URL is an index with
-// Elasticsearch's document API; without one, the events are only logged.
+// A save that fails holds up its own document and no other, so its retry cannot bring back a
+// document that was removed later. The Redis at REDIS_URL keeps that order, and deduplicates for
+// 1,000 seconds. If the consumer is killed halfway through an event, the claim lapses and the event
+// runs again. SEARCH_URL is an index with Elasticsearch's document API; without one, the events are only logged.
 package main
 
 import (
@@ -26,6 +27,8 @@ import (
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/dedup/redisstore"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/order"
+	"github.com/millpond-go/millpond/middleware/order/redisorder"
 	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/rabbitmq"
 )
@@ -42,12 +45,15 @@ func run(ctx context.Context, amqpURL string) error {
 
 	pond, err := millpond.New(millpond.Config{
 		AMQP: indexing.AMQP(amqpURL),
-		Default: millpond.Policy{Dedup: dedup.Config{
-			Store:  redisstore.New(client),
-			Key:    dedup.ByHeader(indexing.CorrelationHeader),
-			Window: example.Scale(1000 * time.Second),
-			Lease:  example.Scale(30 * time.Second),
-		}},
+		Default: millpond.Policy{
+			Order: order.Config{Key: order.ByFunc(document), Store: redisorder.New(client)},
+			Dedup: dedup.Config{
+				Store:  redisstore.New(client),
+				Key:    dedup.ByHeader(indexing.CorrelationHeader),
+				Window: example.Scale(1000 * time.Second),
+				Lease:  example.Scale(30 * time.Second),
+			},
+		},
 		OnOutcome: func(outcome millpond.Outcome) {
 			if outcome.Kind == delivery.Handled || outcome.Kind == delivery.Duplicate {
 				slog.Info(string(outcome.Kind), "item", string(outcome.Message.Payload))
@@ -59,7 +65,7 @@ func run(ctx context.Context, amqpURL string) error {
 	}
 	defer pond.Close()
 
-	sub, err := pond.NewSubscriber(millpond.SubscriberConfig{})
+	sub, err := pond.NewSubscriber(millpond.SubscriberConfig{Concurrency: 16})
 	if err != nil {
 		return err
 	}
@@ -67,6 +73,13 @@ func run(ctx context.Context, amqpURL string) error {
 	router.AddMiddleware(pond.Middleware)
 	router.AddConsumerHandler("indexer", "product.*", sub, index)
 	return router.Run(ctx)
+}
+
+// document returns no key for an event that cannot be read, which index then parks.
+func document(msg *message.Message) string {
+	var event indexing.Event
+	_ = json.Unmarshal(msg.Payload, &event)
+	return event.Product
 }
 
 func index(msg *message.Message) error {
@@ -78,12 +91,12 @@ func index(msg *message.Message) error {
 	if searchURL == "" {
 		return nil
 	}
-	method, document := http.MethodPut, string(msg.Payload)
+	method, body := http.MethodPut, string(msg.Payload)
 	if received, _ := rabbitmq.Received(msg.Context()); received.RoutingKey == indexing.Remove {
-		method, document = http.MethodDelete, ""
+		method, body = http.MethodDelete, ""
 	}
-	address := fmt.Sprintf("%s/_doc/%s?version_type=external&version=%d", searchURL, url.PathEscape(event.Product), event.Version)
-	request, err := http.NewRequestWithContext(msg.Context(), method, address, strings.NewReader(document))
+	address := searchURL + "/_doc/" + url.PathEscape(event.Product)
+	request, err := http.NewRequestWithContext(msg.Context(), method, address, strings.NewReader(body))
 	if err != nil {
 		return err
 	}
@@ -94,9 +107,8 @@ func index(msg *message.Message) error {
 	}
 	defer response.Body.Close()
 
-	overtaken := response.StatusCode == http.StatusConflict
 	alreadyGone := response.StatusCode == http.StatusNotFound && method == http.MethodDelete
-	if response.StatusCode >= http.StatusMultipleChoices && !overtaken && !alreadyGone {
+	if response.StatusCode >= http.StatusMultipleChoices && !alreadyGone {
 		return fmt.Errorf("the index answered %s", response.Status)
 	}
 	return nil
