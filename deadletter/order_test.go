@@ -174,11 +174,17 @@ func TestAParkedKeyIsSkippedOneMessageAtATime(t *testing.T) {
 	first := a.key("a")
 	require.True(t, first.Parked)
 
-	done(t, 5)(a.keys.Skip(ctx, first, deadletter.SkipOptions{}))
+	// The handler is held until all are back. One that came after the next failure would wait, and not be parked.
+	skip := func(key deadletter.BlockedKey) (deadletter.Progress, error) {
+		a.mu.Lock()
+		defer a.mu.Unlock()
+		return a.keys.Skip(ctx, key, deadletter.SkipOptions{})
+	}
+	done(t, 5)(skip(first))
 	a.Await(delivery.Parked, 10)
 	_, err := a.keys.Skip(ctx, first, deadletter.SkipOptions{})
 	require.ErrorIs(t, err, deadletter.ErrKeyMoved)
-	done(t, 3)(a.keys.Skip(ctx, a.key("a"), deadletter.SkipOptions{}))
+	done(t, 3)(skip(a.key("a")))
 	a.Await(delivery.Parked, 12)
 
 	a.mend()

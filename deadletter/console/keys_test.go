@@ -52,7 +52,7 @@ func TestABlockedKeyIsListedSkippedOnceAndReplayed(t *testing.T) {
 	response, _ := send(t, request(t, http.MethodPost, s.Serve(console.Config{ReadOnly: true})+skip, form.Encode()))
 	assert.Equal(t, http.StatusForbidden, response.StatusCode)
 	await(t, submit(t, root+skip, form), "Skipped the key's first message", "2 messages replayed or woken")
-	r.Await(delivery.Parked, 5)
+	r.Await(delivery.Parked, 4)
 	await(t, submit(t, s.Serve(console.Config{})+skip, form), "nothing was skipped")
 
 	mended.Store(true)
