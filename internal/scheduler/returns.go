@@ -9,28 +9,9 @@ import "context"
 
 // startOrderedConsumer does nothing yet if the old consumer has a delivery that is about to be acked.
 func (s *scheduler) startOrderedConsumer(ctx context.Context, session *Session, prefetch int) error {
-	var saved chan struct{}
-	s.update(func() {
-		if s.session != session || s.stopping() || s.sequencer == nil || len(s.waiting()) > 0 {
-			return
-		}
-		q, unacked := s.sequencer, 0
-		for h := range s.started {
-			if h.session != session {
-				continue
-			}
-			if k := h.place.key; k != nil && h.place.number == 0 {
-				if k.issueToAll(); h.place.number == 0 {
-					return
-				}
-			}
-			unacked++
-		}
-		if !session.consumed {
-			prefetch = max(prefetch, q.window)
-		}
-		session.consumed, saved = true, q.setWindow(unacked+prefetch)
-	})
+	s.mu.Lock() // an update would wake the window's loop, to try again at once
+	prefetch, saved := s.prepareReturns(session, prefetch)
+	s.mu.Unlock()
 	if saved == nil {
 		return nil
 	}
@@ -40,6 +21,30 @@ func (s *scheduler) startOrderedConsumer(ctx context.Context, session *Session, 
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
+}
+
+// prepareReturns returns the prefetch to use once saved is closed, or nil if no consumer may start.
+func (s *scheduler) prepareReturns(session *Session, want int) (prefetch int, saved chan struct{}) {
+	if s.session != session || s.stopping() || s.sequencer == nil || len(s.waiting()) > 0 {
+		return 0, nil
+	}
+	q, unacked := s.sequencer, 0
+	for h := range s.started {
+		if h.session != session {
+			continue
+		}
+		if k := h.place.key; k != nil && h.place.number == 0 {
+			if k.issueToAll(); h.place.number == 0 {
+				return 0, nil
+			}
+		}
+		unacked++
+	}
+	if prefetch = want; !session.consumed {
+		prefetch = max(want, q.window)
+	}
+	session.consumed = true
+	return prefetch, q.setWindow(unacked + prefetch)
 }
 
 // issueToAll gives tickets to the key's deliveries in memory, which stay there.
