@@ -60,6 +60,15 @@ func (c *channel) Vacant(context.Context, bool) (bool, error) {
 	return c.queue.owner == nil && len(c.queue.consumers) == 0, nil
 }
 
+// Ownership need not remember an earlier owner, as returned messages keep their places here.
+func (c *channel) Ownership(context.Context) (scheduler.Ownership, error) {
+	defer c.pond.change(c.queue)()
+	if c.queue.owner != nil {
+		return scheduler.Owned, nil
+	}
+	return scheduler.NeverOrdered, nil
+}
+
 func (c *channel) Own(context.Context) error {
 	defer c.pond.change(c.queue)()
 	if c.queue.owner != nil {

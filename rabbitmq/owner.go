@@ -35,6 +35,17 @@ func (c *channel) Vacant(ctx context.Context, ordered bool) (bool, error) {
 	return err == nil && queue.Consumers == 0, err
 }
 
+func (c *channel) Ownership(ctx context.Context) (scheduler.Ownership, error) {
+	switch queue, err := inspect(ctx, c.conn, c.client.config.Scheme.OrderCommands(c.queue.name).Name); {
+	case link.HasCode(err, amqp091.NotFound), link.HasCode(err, amqp091.AccessRefused):
+		return scheduler.NeverOrdered, nil
+	case queue.Consumers > 0:
+		return scheduler.Owned, nil
+	default:
+		return scheduler.Unowned, err
+	}
+}
+
 func (c *channel) Own(ctx context.Context) error {
 	name := c.client.config.Scheme.OrderCommands(c.queue.name).Name
 	commands, err := link.Await(ctx, func() (<-chan amqp091.Delivery, error) {

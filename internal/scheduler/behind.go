@@ -23,6 +23,8 @@ const (
 	longHold  = 5 * time.Minute
 )
 
+const parkedBehind = "parked behind an earlier message of its key, which failed with: "
+
 // pace errs on the short side: a copy that is early waits again, and one that is late stalls its key.
 func (q *sequencer) pace() time.Duration { return max(minPace, q.scheduler.pace.successTime*9/10) }
 
@@ -71,7 +73,7 @@ func (k *keyState) noteOutOfTurn(h *held) {
 	}
 	deadline := k.expected.Add(k.sequencer.LostAfter)
 	switch due := h.Record.Due; {
-	case number == b.Next || k.current != nil || b.Parked || due.Before(deadline) || due.After(time.Now()):
+	case number == b.Next || k.current != nil || k.unacked != nil || b.Parked || due.Before(deadline) || due.After(time.Now()):
 	case b.Next <= b.LastParked: // the replay has left it out
 		b.Parked = true
 		k.changed()
@@ -96,7 +98,7 @@ func (k *keyState) sendAway(h *held) {
 	k.see(h.place.number)
 	q.scheduler.pace.recent++
 	if b.Parked {
-		reason := fmt.Errorf("parked behind an earlier message of its key, which failed with: %s", b.Error)
+		reason := fmt.Errorf("%s%s", parkedBehind, b.Error)
 		q.scheduler.setAside(h, func(d *Delivery) error {
 			d.Record.Reason = reason.Error()
 			return d.failUnder(q.Park, reason)

@@ -1,12 +1,9 @@
 package scheduler
 
 import (
-	"cmp"
 	"encoding/json"
 	"fmt"
-	"maps"
 	"math"
-	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -41,8 +38,7 @@ func (q *sequencer) load(records map[string][]byte) {
 			delete(q.keys, key)
 			continue
 		}
-		k.book = book
-		if k.moved(later(book.Resume, time.Now())); book.Open() {
+		if k.book = book; book.Open() {
 			q.blocked[k] = struct{}{}
 		} else {
 			q.bookClosed(k)
@@ -90,17 +86,24 @@ func (q *sequencer) takeUnsaved() (map[string][]byte, chan struct{}) {
 	return records, saved
 }
 
+func (p *place) isSaved() bool {
+	return (p.saved == nil || isClosed(p.saved)) && (p.follows == nil || isClosed(p.follows))
+}
+
 // awaitSaved reports false if the session ends first.
 func (h *held) awaitSaved() bool {
-	if h.place.saved == nil || isClosed(h.place.saved) {
+	if h.place.isSaved() {
 		return true
 	}
-	select {
-	case <-h.place.saved:
-		return true
-	case <-h.session.ctx.Done():
-		return false
+	for _, done := range []chan struct{}{h.place.saved, h.place.follows} {
+		if done != nil {
+			select {
+			case <-done:
+			case <-h.session.ctx.Done():
+			}
+		}
 	}
+	return h.session.ctx.Err() == nil
 }
 
 func (q *sequencer) bookClosed(k *keyState) {
@@ -122,73 +125,4 @@ func (q *sequencer) forgetClosed() {
 			k.giveTurn()
 		}
 	}
-}
-
-// Command carries out an operator's command, and returns once the store has its effect.
-func (session *Session) Command(command ticket.Command) (ticket.Answer, error) {
-	s := session.scheduler
-	var answer ticket.Answer
-	var saved chan struct{}
-	s.update(func() {
-		if s.session != session {
-			return
-		}
-		for key, tickets := range command.GiveUp {
-			if k := s.sequencer.keys[key]; k != nil && k.giveUpTickets(tickets) {
-				saved = k.saved
-			}
-		}
-		answer = s.sequencer.list(command)
-	})
-	if saved != nil {
-		select {
-		case <-saved:
-		case <-session.ctx.Done():
-		}
-	}
-	return answer, session.ctx.Err()
-}
-
-func (k *keyState) giveUpTickets(tickets []string) (found bool) {
-	for _, text := range tickets {
-		if t := ticket.Parse(text); k.book.Knows(t) && t.Number >= k.book.Next {
-			k.giveUp(t.Number, t.Number)
-			found = true
-		}
-	}
-	k.giveTurn()
-	return found
-}
-
-func (q *sequencer) list(command ticket.Command) ticket.Answer {
-	answer := ticket.Answer{Total: len(q.blocked)}
-	var chosen []*keyState
-	for _, key := range command.Keys {
-		if k := q.keys[key]; k != nil && k.book.Open() {
-			chosen = append(chosen, k)
-		}
-	}
-	if command.Keys == nil && command.List > 0 {
-		chosen = slices.Collect(maps.Keys(q.blocked))
-	}
-	slices.SortFunc(chosen, func(a, b *keyState) int { return cmp.Or(a.book.Since.Compare(b.book.Since), cmp.Compare(a.key, b.key)) })
-	for _, k := range chosen[:min(len(chosen), max(command.List, 0))] {
-		b := k.book
-		blocked := ticket.Blocked{Key: k.key, Since: b.Since, Error: b.Error, First: b.Ticket(b.Next).String(), Behind: b.Behind() + len(k.fresh), Parked: b.Parked}
-		if !b.Parked && time.Now().Before(b.Resume) {
-			blocked.Due = b.Resume
-		}
-		answer.Blocked = append(answer.Blocked, blocked)
-	}
-	return answer
-}
-
-// oldestBlocked is zero if no key is blocked.
-func (q *sequencer) oldestBlocked() (oldest time.Time) {
-	for k := range q.blocked {
-		if oldest.IsZero() || k.book.Since.Before(oldest) {
-			oldest = k.book.Since
-		}
-	}
-	return oldest
 }

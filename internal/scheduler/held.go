@@ -23,7 +23,8 @@ type held struct {
 	consumer      *consumer // nil for a suspect, which is fetched alone
 	decoded       *message.Message
 	ctx           deliveryContext
-	key           string // in an ordered queue
+	key           string    // in an ordered queue
+	arrived       time.Time // there
 	keyErr        error
 	// Under a rate, limited says that limitKey has been read, and reserved that the call has its start.
 	limitKey          string
@@ -52,7 +53,7 @@ func (session *Session) newHeld(a Arrival) *held {
 func (h *held) renewed() *held {
 	again := h.session.newHeld(Arrival{Source: h.Source, Fetched: h.fetched, Size: h.size, HasID: h.hasID, MustNotReturn: h.mustNotReturn})
 	again.consumer, again.Prepared, again.key, again.keyErr = h.consumer, h.Prepared, h.key, h.keyErr
-	again.limitKey, again.limited = h.limitKey, h.limited
+	again.arrived, again.limitKey, again.limited = h.arrived, h.limitKey, h.limited
 	return again
 }
 
@@ -181,7 +182,7 @@ func (s *scheduler) settle(h *held, err error) {
 	if h.key != "" {
 		s.mu.Lock()
 		if k := h.place.key; k != nil {
-			k.decided(h, err)
+			err = k.decided(h, err)
 		}
 		if !h.inSlot { // or else its own worker starts the next
 			s.dispatch()
@@ -189,7 +190,7 @@ func (s *scheduler) settle(h *held, err error) {
 		s.mu.Unlock()
 	}
 	h.whenStepsEnd(func() {
-		if h.fate.copy == nil && (h.place.saved == nil || isClosed(h.place.saved)) {
+		if h.fate.copy == nil && h.place.isSaved() {
 			s.finish(h, err)
 			return
 		}

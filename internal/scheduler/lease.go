@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"maps"
 	"slices"
 	"sync/atomic"
@@ -43,16 +44,18 @@ type lease struct {
 
 func (l *lease) valid() bool { return time.Now().Before(*l.until.Load()) }
 
-// takeLease returns nil if another has it or the store fails. With continued, no other has had it since we last did.
-func (s *scheduler) takeLease(ctx context.Context, order *Order) (l *lease, continued bool) {
+// takeLease returns nil if another has it or the store fails. A lease is wanted for as long as
+// the session lasts whose ctx this is.
+func (s *scheduler) takeLease(ctx context.Context, order *Order) *lease {
 	s.mu.Lock()
 	last := s.lease
+	continues := last != nil && last.order == order && last.valid() && ctx.Err() == nil
 	if last != nil {
-		last.wanted = last.order == order
+		last.wanted = continues
 	}
 	s.mu.Unlock()
-	if last != nil && last.order == order {
-		return last, true
+	if continues {
+		return last
 	}
 	if last != nil {
 		wake(last.wake)
@@ -60,20 +63,27 @@ func (s *scheduler) takeLease(ctx context.Context, order *Order) (l *lease, cont
 	select {
 	case <-s.leaseEnded:
 	case <-ctx.Done():
-		return nil, false
+		return nil
 	}
 
-	l = &lease{scheduler: s, order: order, stores: s.sub.Orders.Stores, owner: s.id, wanted: true, wake: make(chan struct{}, 1), ended: make(chan struct{})}
+	// With a name for each lease, a call whose answer was lost cannot hide that another owner came between.
+	l := &lease{scheduler: s, order: order, stores: s.sub.Orders.Stores, owner: fmt.Sprint(s.id, ".", s.leases), wake: make(chan struct{}, 1), ended: make(chan struct{})}
 	if order != nil {
-		l.stores, l.owner = []OrderStore{order.Store}, s.id+":"+order.Handler
+		l.stores, l.owner = []OrderStore{order.Store}, l.owner+":"+order.Handler
 	}
 	previous, held, err := l.renew(leaseTTL)
 	if !held || err != nil {
-		return nil, false
+		return nil
 	}
-	s.update(func() { s.lease, s.leaseEnded = l, l.ended })
+	s.update(func() {
+		if order != nil && previous != s.lastOwner { // what this process remembers may have been overtaken
+			s.sequencer, s.earlier, s.justBefore = nil, nil, nil
+		}
+		s.lease, s.leaseEnded, s.lastOwner, l.wanted = l, l.ended, l.owner, ctx.Err() == nil
+		s.leases++
+	})
 	go l.keep()
-	return l, previous == l.owner
+	return l
 }
 
 // awaitLease follows the end of the last session, so that the next owner need not wait for a TTL.
@@ -99,6 +109,7 @@ func (l *lease) renew(ttl time.Duration) (previous string, held bool, err error)
 	}
 	if held && err == nil {
 		l.until.Store(&until)
+		time.AfterFunc(time.Until(until), func() { l.scheduler.update(l.scheduler.cancelUnleased) })
 	}
 	if l.order != nil && ttl > 0 {
 		l.scheduler.noteStore(cmp.Or(err, l.saving.err))
@@ -123,48 +134,47 @@ func (l *lease) keep() {
 			return
 		}
 	}
-	var session *Session
+	l.until.Store(new(time.Time))
 	s.update(func() {
-		if s.lease = nil; l.order != nil {
-			s.sequencer, session = nil, s.session
-			l.until.Store(new(time.Time))
+		if l.order != nil && s.session != nil {
+			s.rememberUnacked(s.session, errLeaseTaken)
+			s.endSession(s.session, errLeaseTaken)
 		}
+		s.lease, s.sequencer, s.lastOwner = nil, nil, ""
+		s.cancelUnleased()
 	})
-	if session != nil {
-		session.Lose(errLeaseTaken)
-	}
-	s.update(l.cancelCalls)
 }
 
+// renewAndReview reports false if the lease is another's, or has been since the last renewal.
 func (l *lease) renewAndReview() bool {
 	s := l.scheduler
 	previous, held, err := l.renew(leaseTTL)
+	if err == nil && (!held || previous != l.owner && previous != "") {
+		return false
+	}
 	s.update(func() {
 		q := l.sequencer
 		if q == nil {
 			return
 		}
-		if !l.valid() {
-			l.cancelCalls()
-		}
-		if err == nil && previous != l.owner { // the store has lost its data
+		if err == nil && previous == "" { // the store has lost its data
 			q.setWindow(q.window)
 			for _, k := range q.keys {
 				k.changed()
 			}
 		}
-		q.sendOverdueAway()
-		q.forgetClosed()
+		if q.sendOverdueAway(); s.mayStart() && s.session.consumed { // or else copies are held up
+			q.forgetClosed()
+		}
 	})
-	return held || err != nil
+	return true
 }
 
-// cancelCalls stops those whose messages the broker may have given to another. It needs s.mu.
-func (l *lease) cancelCalls() {
-	s := l.scheduler
+// cancelUnleased stops the calls whose messages the broker may have given to another. It needs s.mu.
+func (s *scheduler) cancelUnleased() {
 	for h := range s.started {
-		if h.session != s.session && h.place.key != nil && h.inSlot {
-			h.Cancel(errLeaseEnded)
+		if k := h.place.key; h.session != s.session && k != nil && h.inSlot && !k.sequencer.lease.Load().valid() {
+			go h.Cancel(errLeaseEnded) // a delivery's lock comes before the scheduler's
 		}
 	}
 }
@@ -219,6 +229,9 @@ func (l *lease) release() bool {
 	s.mu.Lock()
 	isRunning := func(h *held) bool { return h.place.key != nil }
 	needed := l.wanted || l.order != nil && s.abandonCtx.Err() == nil && slices.ContainsFunc(slices.Collect(maps.Keys(s.started)), isRunning)
+	if q := l.sequencer; q != nil && len(q.unsaved)+len(l.saving.records) > 0 && l.saving.err == nil {
+		needed = true // a call that outlived its channel must not be repeated
+	}
 	if !needed {
 		if s.lease = nil; l.saving.records != nil {
 			s.sequencer = nil

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"strings"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -95,6 +96,10 @@ func (h *held) mayRunInOrder() (bool, error) {
 
 // readKey must come before the delivery is put in line.
 func (h *held) readKey(order *Order) {
+	if strings.HasPrefix(h.Record.Reason, parkedBehind) { // it could not be parked yet, and its key may have gone on
+		h.Record.Reason = ""
+	}
+	h.arrived = time.Now()
 	h.mustNotReturn = false // to finish it at a stop would overtake those that are left
 	if h.key = ticket.Key(h.Record.OrderKey); h.key != "" && h.Record.Ticket != "" {
 		return

@@ -54,6 +54,8 @@ type scheduler struct {
 	limiter  *limiter
 
 	id           string // as an owner
+	leases       int    // that it has had
+	lastOwner    string // its name in the last of them
 	handlerKnown bool
 	lease        *lease
 	leaseEnded   chan struct{}
@@ -261,8 +263,9 @@ func (session *Session) Receive(a Arrival) {
 		}
 		switch call := s.earlierCallOf(h); {
 		case order != nil && (!early || h.divert != nil): // whatever becomes of it must follow its key's order
-			h.earlier = call
-			s.enqueue(h, false)
+			if h.earlier = call; !s.admitDiverted(h) {
+				s.enqueue(h, false)
+			}
 		case s.admitRedelivery(call, h):
 		case h.divert != nil:
 			s.setAside(h, h.divert)
@@ -357,13 +360,13 @@ func (s *scheduler) postpone(h *held, pause time.Duration) {
 }
 
 func (s *scheduler) requeue(h *held) {
-	again := h.renewed()
+	again, first := h.renewed(), h.key == "" || h.place.key != nil // an early copy must not pass its key's redeliveries
 	again.sequence = h.sequence
 	if k := h.place.key; k != nil {
 		k.current, again.place, h.place = again, h.place, place{}
 	}
 	s.remove(h, false)
-	s.enqueue(again, true)
+	s.enqueue(again, first)
 }
 
 func (s *scheduler) waiting() []*held { return slices.Concat(s.ready, s.preparing, s.fetched) }

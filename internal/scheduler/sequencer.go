@@ -2,22 +2,17 @@ package scheduler
 
 import (
 	"errors"
-	"fmt"
 	"slices"
 	"sync/atomic"
 	"time"
 
-	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/internal/ticket"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
 const maxSuccesses = 4096
 
-var (
-	errSameTicket    = errors.New("a copy with the same ticket has been handled")
-	errUnknownTicket = errors.New("its ticket was given up, or the order store has lost it, so it goes on as a new message")
-)
+var errSameTicket = errors.New("a copy with the same ticket has been handled")
 
 // sequencer gives each key's deliveries their turns, between the line and the slots. A healthy
 // key costs only a map entry. Once a message of a key must wait in the broker, that message and
@@ -53,6 +48,7 @@ type keyState struct {
 	sequencer *sequencer
 	key       string
 	current   *held // has the turn
+	unacked   *held // the last to have had it, until its ack
 	// In memory, the ticketed come before the fresh.
 	ticketed map[uint64]*held
 	fresh    []*held
@@ -72,7 +68,8 @@ type place struct {
 	key    *keyState
 	number uint64 // of its ticket, if it has one
 	issued bool   // to this delivery, which came with none
-	saved  chan struct{}
+	// Its copy and its ack wait for these, if they are set.
+	saved, follows chan struct{}
 }
 
 func newSequencer(s *scheduler, order *Order) *sequencer {
@@ -94,11 +91,12 @@ func (q *sequencer) state(key string) *keyState {
 // admit reports whether a delivery may be called now. If not, it has been dealt with.
 func (q *sequencer) admit(h *held) bool {
 	if h.key != "" && h.place.key == nil {
+		h.session.noteRepeat(h)
 		k := q.state(h.key)
 		if h.place.key = k; k.current == nil && k.book == nil && h.Record.Ticket == "" {
 			k.current = h
 		} else {
-			k.arrive(h)
+			k.arrive(h, k.numberOf(h))
 			k.giveTurn()
 			return false
 		}
@@ -111,10 +109,22 @@ func (q *sequencer) admit(h *held) bool {
 	return !q.scheduler.admitRedelivery(call, h)
 }
 
-func (k *keyState) arrive(h *held) {
+// admitDiverted does not leave a delivery that needs a copy to wait for a slot, as its queue
+// may drop it if it is returned a few more times. It reports false if an earlier one of its key is in line.
+func (s *scheduler) admitDiverted(h *held) bool {
+	if h.divert == nil || h.key != "" && slices.ContainsFunc(s.waiting(), func(other *held) bool { return other.key == h.key }) {
+		return false
+	}
+	if s.sequencer.admit(h) || s.takeBack(h) {
+		s.setAside(h, h.divert)
+	}
+	return true
+}
+
+func (k *keyState) arrive(h *held, number uint64) {
 	s := k.sequencer.scheduler
-	switch number := k.numberOf(h); {
-	case number > 0 && number < k.book.Next, number == 0 && h.earlier != nil && !h.earlier.running && h.earlier.failure == nil:
+	switch {
+	case number > 0 && number < k.book.Next, number == 0 && k.book.Open() && h.earlier != nil && !h.earlier.running && h.earlier.failure == nil:
 		s.setAside(h, func(d *Delivery) error {
 			d.Resolve(delivery.Duplicate, errSameTicket)
 			return nil
@@ -142,30 +152,6 @@ func (k *keyState) keepTicketed(h *held) {
 	k.ticketed[h.place.number] = h
 }
 
-// numberOf returns zero for a delivery that counts as a new message.
-func (k *keyState) numberOf(h *held) uint64 {
-	b, t := k.book, ticket.Parse(h.Record.Ticket)
-	switch {
-	case b == nil:
-	case !h.Redelivered:
-		b.ForgetAcked()
-	case t.Number == 0:
-		t = b.Recall(h.Fingerprint)
-		if h.place.issued = t.Number > 0; h.place.issued && !h.hasID {
-			b.MayBeShared = true
-			k.changed()
-		}
-	}
-	if h.place.number = t.Number; b.Knows(t) && (t.Number >= b.Next || h.hasID || !b.MayBeShared) {
-		return t.Number
-	}
-	if t.Number > 0 && !b.Knows(t) && h.Record.Replayed.IsZero() && !h.MovedBack {
-		k.reportLost(errUnknownTicket)
-	}
-	h.place, h.Record.Ticket = place{key: k}, ""
-	return 0
-}
-
 // hold keeps a delivery in memory, outside the line and the window.
 func (k *keyState) hold(h *held) {
 	s := k.sequencer.scheduler
@@ -190,158 +176,10 @@ func (k *keyState) giveTurn() {
 	}
 	if len(k.fresh)+len(k.ticketed) == 0 {
 		delete(q.crowded, k)
-		if k.ticketed = nil; k.current == nil && k.book == nil && q.keys[k.key] == k {
+		if k.ticketed = nil; k.current == nil && k.unacked == nil && k.book == nil && q.keys[k.key] == k {
 			delete(q.keys, k.key)
 		}
 	}
-}
-
-// decided takes a delivery's fate, before that is carried out.
-func (k *keyState) decided(h *held, err error) {
-	waits := h.fate.copy
-	switch {
-	case waits != nil:
-		k.beforeCopy(h, waits)
-	case k.current == h && (err == nil || h.Resolved()):
-		k.moveOn(h, h.fate.kind != delivery.Discarded)
-	}
-	h.place.saved = k.saved
-}
-
-func (k *keyState) beforeCopy(h *held, c *pendingCopy) {
-	hasTurn := k.current == h
-	if h.place.number == 0 || k.book == nil {
-		k.issue(h)
-	}
-	b := k.book
-	c.record.OrderKey, c.record.Ticket = k.key, b.Ticket(h.place.number).String()
-	due := time.Now().Add(c.wait.Delay)
-	latest := due
-	if c.keep == nil && c.wait.Delay == 0 { // a suspect, which returns when it is fetched
-		latest = due.Add(time.Hour)
-	}
-	if latest.After(b.LastDue) {
-		b.LastDue = latest
-	}
-	k.changed()
-	if !hasTurn {
-		return
-	}
-	if k.moved(due); h.fate.err != nil {
-		b.Error = header.Clip(h.fate.err.Error(), header.MaxHistoryText)
-	}
-	if c.keep == nil { // the copy may be back before it counts as stored
-		k.current = nil
-		if !k.isNear(b.Next) {
-			k.sendAllAway()
-		}
-		k.giveTurn()
-	}
-}
-
-// copied takes what became of a copy, which for one that was given up is known only now.
-func (k *keyState) copied(h *held) {
-	b, n := k.book, h.place.number
-	switch kind := h.fate.kind; {
-	case b == nil || n < b.Next:
-	case kind != delivery.Parked && kind != delivery.Rejected:
-		if due := time.Now().Add(h.fate.copy.wait.Delay); k.current == h { // it could not be parked yet
-			k.moved(due)
-		}
-	case k.sequencer.Continue:
-		k.giveUp(n, n)
-	case n == b.Next:
-		b.LastParked, b.Parked = max(b.LastParked, n), true
-		k.changed()
-		k.sendAllAway()
-	case n > b.LastParked:
-		b.LastParked = n
-		k.changed()
-	}
-	h.place.saved = k.saved
-}
-
-// moveOn ends the turn of a message that will not come back.
-func (k *keyState) moveOn(h *held, handled bool) {
-	q, n := k.sequencer, h.place.number
-	switch k.current = nil; {
-	case n == 0:
-		q.successes[q.succeeded%maxSuccesses] = success{k.key, h.Fingerprint}
-		q.succeeded++
-	case n != k.book.Next: // an operator has given it up meanwhile
-	case handled:
-		k.book.Handled()
-		k.progressed()
-	default:
-		k.giveUp(n, n)
-	}
-	k.giveTurn()
-}
-
-func (k *keyState) giveUp(from, to uint64) {
-	next := k.book.Next
-	if k.book.GiveUp(from, to); k.book.Next == next {
-		k.changed()
-		return
-	}
-	k.progressed()
-}
-
-// progressed follows a change of the book's first ticket.
-func (k *keyState) progressed() {
-	k.moved(time.Now())
-	k.changed()
-	if !k.book.Open() {
-		k.sequencer.bookClosed(k)
-	}
-	if len(k.ticketed) > 0 {
-		if again := k.ticketed[k.book.Next-1]; again != nil { // it came while its twin had the turn
-			delete(k.ticketed, k.book.Next-1)
-			again.Record.Ticket = k.book.Ticket(again.place.number).String()
-			k.sequencer.scheduler.unmarkAwaitingAck(again)
-			k.arrive(again)
-		}
-	}
-}
-
-// moved notes when the first ticket's message can be expected.
-func (k *keyState) moved(resume time.Time) {
-	k.book.Resume, k.lowestSeen, k.overdueSince = resume, 0, time.Time{}
-	if k.expected = k.book.LastDue; resume.After(k.expected) {
-		k.expected = resume
-	}
-}
-
-// issue gives a ticket to a delivery that has none. Those before it must have theirs.
-func (k *keyState) issue(h *held) {
-	q := k.sequencer
-	if !k.book.Open() {
-		k.openBook()
-		q.blocked[k] = struct{}{}
-	}
-	h.place.number, h.place.issued = k.book.Issue(h.Fingerprint), true
-	k.changed()
-}
-
-// openBook begins with tickets for the key's last successes, whose acks may not have arrived.
-func (k *keyState) openBook() {
-	q := k.sequencer
-	if k.book == nil {
-		k.book = ticket.NewBook()
-	}
-	b := k.book
-	var fingerprints []uint64
-	for i := q.succeeded - 1; i >= max(0, q.succeeded-maxSuccesses) && len(fingerprints) < ticket.MaxAcksInDoubt; i-- {
-		if last := &q.successes[i%maxSuccesses]; last.key == k.key {
-			fingerprints, last.key = append(fingerprints, last.fingerprint), ""
-		}
-	}
-	for _, fingerprint := range slices.Backward(fingerprints) {
-		b.Acked(b.Issue(fingerprint))
-		b.Handled()
-	}
-	b.Since, b.Error = time.Now(), ""
-	k.moved(b.Since)
 }
 
 // removed is the end of a delivery that had a place.
@@ -351,6 +189,9 @@ func (k *keyState) removed(h *held, acked bool) {
 	}
 	if k.current == h {
 		k.current = nil
+	}
+	if k.unacked == h {
+		k.unacked = nil
 	}
 	k.giveTurn()
 }
@@ -363,9 +204,4 @@ func (q *sequencer) leaveAll() {
 		}
 		k.giveTurn()
 	}
-}
-
-func (k *keyState) reportLost(reason error) {
-	outcome := delivery.Outcome{Kind: delivery.OrderLost, Err: fmt.Errorf("key %q: %w", k.key, reason), Started: time.Now()}
-	go k.sequencer.scheduler.sub.Report(outcome)
 }

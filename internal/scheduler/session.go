@@ -31,6 +31,7 @@ type Session struct {
 	// moreMayFollow is until when a stop waits for deliveries like the last, which must not be returned.
 	moreMayFollow time.Time
 	consumed      bool
+	repeating     map[string]struct{} // the keys of which a redelivery is to run
 	standby       bool
 	mayConsume    bool
 	acks          []sentAck
@@ -86,6 +87,7 @@ func (s *scheduler) endSession(session *Session, cause error) {
 	s.leaveWaiting(func(*held) bool { return true })
 	if s.lease != nil {
 		s.lease.wanted = false
+		s.cancelUnleased()
 	}
 	for h := range s.started {
 		if timedOut := errors.Is(cause, ErrConsumerTimeout); h.inSlot && (h.session == session || timedOut) {

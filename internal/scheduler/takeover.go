@@ -35,40 +35,44 @@ func (s *scheduler) tryTakeOver(ctx context.Context, session *Session) (bool, er
 		s.lease.wanted = false
 	}
 	s.mu.Unlock()
-	order, storeErr := s.sub.orderOfHandler(), error(nil)
-	if !known && s.Unordered == nil {
-		order, storeErr = s.presumedOrder(ctx)
-	}
+	order := s.sub.orderOfHandler()
 	switch {
 	case order == nil && known, s.Unordered != nil:
 		s.noteStore(nil)
 		return true, nil
 	case !flows:
 		return false, nil
-	case order == nil:
-		return s.tryAlone(ctx, session, storeErr)
+	case !known:
+		presumed, everLeased, storeErr := s.presumedOrder(ctx)
+		if order = presumed; order == nil {
+			return s.tryAlone(ctx, session, everLeased, storeErr)
+		}
 	}
 
 	// The lease alone would let an instance pass one that is frozen with earlier messages in hand.
 	if vacant, err := session.channel.Vacant(ctx, true); !vacant {
+		s.noteStore(nil) // it has no use for the store until then
 		return false, err
 	}
-	l, continued := s.takeLease(ctx, order)
+	l := s.takeLease(ctx, order)
 	if l == nil {
 		return false, nil
 	}
+	s.mu.Lock()
 	q := s.sequencer
-	if !continued || q == nil || q.Order != order {
+	s.mu.Unlock()
+	if q == nil || q.Order != order {
 		if q = s.loadSequencer(ctx, order); q == nil {
 			return false, nil
 		}
 	}
 	q.lease.Store(l)
 	s.update(func() {
-		s.sequencer, l.sequencer = q, q
+		s.sequencer, l.sequencer, session.repeating = q, q, map[string]struct{}{}
 		for _, k := range q.keys {
 			if k.book != nil {
 				k.book.ExpectRedeliveries()
+				k.moved(later(k.book.Resume, time.Now())) // nothing could arrive meanwhile
 			}
 		}
 		if s.Consumer == Replaceable && !s.ExactPrefetch {
@@ -80,38 +84,53 @@ func (s *scheduler) tryTakeOver(ctx context.Context, session *Session) (bool, er
 }
 
 // presumedOrder is that of the handler which last owned the queue.
-func (s *scheduler) presumedOrder(ctx context.Context) (*Order, error) {
+func (s *scheduler) presumedOrder(ctx context.Context) (_ *Order, everLeased bool, _ error) {
 	orders := s.sub.Orders
 	if orders.Uniform {
-		return orders.Of(""), nil
+		return orders.Of(""), false, nil
 	}
 	ctx, cancel := context.WithTimeout(ctx, leaseCallTimeout)
 	defer cancel()
 	for _, store := range orders.Stores {
 		owner, err := store.Owner(ctx, s.sub.Scope())
 		if err != nil {
-			return nil, err
+			return nil, false, err
 		}
 		if _, handler, isOrdered := strings.Cut(owner, ":"); isOrdered && orders.Of(handler) != nil {
-			return orders.Of(handler), nil
+			return orders.Of(handler), true, nil
 		}
+		everLeased = everLeased || owner != ""
 	}
-	return nil, nil
+	return nil, everLeased, nil
 }
 
 // tryAlone lets one instance at a time fetch a message to learn who the handler is. Were there
 // two, the messages that they return could change places.
-func (s *scheduler) tryAlone(ctx context.Context, session *Session, storeErr error) (bool, error) {
-	if storeErr != nil { // which must not stop a handler that has no use for the store
+func (s *scheduler) tryAlone(ctx context.Context, session *Session, everLeased bool, storeErr error) (bool, error) {
+	if !everLeased { // or the store is down or has been flushed, so only the broker can tell
+		switch ownership, err := session.channel.Ownership(ctx); {
+		case err != nil || ownership == Owned:
+			s.noteStore(nil)
+			return false, err
+		case ownership == Unowned && storeErr != nil:
+			s.noteStore(storeErr)
+			return false, nil
+		}
+	}
+	if s.noteStore(nil); storeErr != nil { // which must not stop a handler that has no use for the store
 		return session.channel.Vacant(ctx, false)
 	}
-	l, _ := s.takeLease(ctx, nil)
-	return l != nil, nil
+	return s.takeLease(ctx, nil) != nil, nil
+}
+
+// seeksHandler reports a session that may have to return what it fetches. One message keeps its
+// place, where several could end up behind those that a later session leaves. It needs s.mu.
+func (s *scheduler) seeksHandler() bool {
+	return s.sub.Orders != nil && s.Unordered == nil && !s.handlerKnown && s.session != nil && !s.session.isOrdered()
 }
 
 // loadSequencer returns nil if the store fails.
 func (s *scheduler) loadSequencer(ctx context.Context, order *Order) *sequencer {
-	s.update(func() { s.sequencer = nil })
 	ctx, cancel := context.WithTimeout(ctx, loadTimeout)
 	defer cancel()
 	records, err := order.Store.Load(ctx, s.sub.Scope())

@@ -34,10 +34,22 @@ type Channel interface {
 
 	// Vacant reports that the queue has no consumer and, with ordered, that no channel owns it.
 	Vacant(ctx context.Context, ordered bool) (bool, error)
+	// Ownership tells an instance that does not know its handler yet whether others order the queue.
+	Ownership(ctx context.Context) (Ownership, error)
 	// Own marks the queue as this channel's until it is closed, and passes operators' commands
 	// to [Session.Command]. It fails with [ErrStandby] if another channel has done so too.
 	Own(ctx context.Context) error
 }
+
+// Ownership is what the broker shows of a queue's order.
+type Ownership int
+
+// A queue is ordered from the first [Channel.Vacant] that says so, and owned during a [Channel.Own].
+const (
+	NeverOrdered Ownership = iota
+	Unowned
+	Owned
+)
 
 // Fetched is a message that the transport keeps unacked until it is told otherwise.
 type Fetched interface {

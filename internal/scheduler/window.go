@@ -81,7 +81,7 @@ func (s *scheduler) wantedWindow() int {
 	switch {
 	case replaceable && s.flow >= FlowWait:
 		return 0
-	case replaceable && s.flow == FlowOne:
+	case replaceable && (s.flow == FlowOne || s.seeksHandler()):
 		return 1
 	case s.Prefetch > 0:
 		return s.Prefetch

@@ -53,14 +53,16 @@ func (b *Book) ExpectRedeliveries() {
 	}
 }
 
-// Recall returns the ticket that a redelivered message was given on an earlier channel, if any.
-func (b *Book) Recall(fingerprint uint64) Ticket {
-	i := slices.IndexFunc(b.Recent, func(r recent) bool { return r.expected && r.fingerprint == fingerprint })
-	if i < 0 {
-		return Ticket{}
+// Recall returns the number that a redelivered message was given on an earlier channel, or zero.
+// Of equal messages the last comes first, as the likeliest to have no copy.
+func (b *Book) Recall(fingerprint uint64) uint64 {
+	for i, r := range slices.Backward(b.Recent) {
+		if r.expected && r.fingerprint == fingerprint {
+			b.Recent[i] = recent{fingerprint: fingerprint}
+			return b.firstRecent() + uint64(i)
+		}
 	}
-	b.Recent[i] = recent{fingerprint: fingerprint}
-	return b.Ticket(b.firstRecent() + uint64(i))
+	return 0
 }
 
 // Acked notes the ack of the message that was given ticket n.
@@ -70,13 +72,12 @@ func (b *Book) Acked(n uint64) {
 	}
 }
 
-// ForgetAcked is for when a first delivery arrives, which shows that the channel is sound
-// and that its redeliveries are over.
-func (b *Book) ForgetAcked() {
-	now := time.Now()
+// ForgetAcked takes the time when a first delivery arrived, which shows that the channel was
+// sound then and that its redeliveries are over.
+func (b *Book) ForgetAcked(arrived time.Time) {
 	for len(b.Recent) > 0 {
 		first := b.Recent[0]
-		if !first.expected && (first.acked.IsZero() || now.Sub(first.acked) < ackInDoubt && len(b.Recent) <= MaxAcksInDoubt) {
+		if !first.expected && (first.acked.IsZero() || arrived.Sub(first.acked) < ackInDoubt && len(b.Recent) <= MaxAcksInDoubt) {
 			return
 		}
 		b.Recent = b.Recent[1:]

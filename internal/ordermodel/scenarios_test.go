@@ -1,0 +1,175 @@
+package ordermodel
+
+import (
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+
+	"github.com/millpond-go/millpond/middleware/order"
+	"github.com/millpond-go/millpond/middleware/retry"
+)
+
+// These are turns of events that few seeds come upon. The model checks them as it does any run.
+
+func scenario(t *testing.T, play func(w *world)) {
+	t.Parallel()
+	synctest.Test(t, func(t *testing.T) {
+		w := newWorld(t, 0)
+		w.setUp = setUp{slots: []int{1}, prefetches: []int{10}, withID: 1, network: ms}
+		play(w)
+		w.finish()
+	})
+}
+
+// join starts an instance, and gives it time to take the queue if that is free.
+func (w *world) join(place int) (in *instance) {
+	w.after(0, func() { w.start(place); in = w.instances[place] })
+	time.Sleep(time.Second)
+	return in
+}
+
+func (w *world) send(key string, takes time.Duration, failures ...error) (j *job) {
+	w.after(0, func() {
+		j = w.newJob(key)
+		j.takes, j.failures = takes, failures
+		w.publish(stored{job: j})
+	})
+	return j
+}
+
+// on acts at the next step of this name.
+func (w *world) on(step string, act func(*instance)) {
+	w.after(0, func() {
+		w.onStep = func(in *instance, name string) {
+			if name == step {
+				w.onStep = nil
+				act(in)
+			}
+		}
+	})
+}
+
+func (w *world) assertHandled(j *job, within time.Duration) {
+	w.after(within, func() { assert.Positive(w.t, j.successes, "%s is not handled yet", j) })
+}
+
+func TestAMessageNearTheDeliveryLimitIsCopiedWithoutWaitingForASlot(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.join(0)
+		w.send("a", time.Minute)
+		w.after(time.Second, func() { w.publish(stored{job: w.newJob("b"), returns: copyAtReturns}) })
+		w.after(time.Second, func() { assert.Len(t, w.copies, 1) })
+	})
+}
+
+func TestAnOwnerThatCannotReachTheBrokerLetsGoOfItsLease(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.on("calling Lease", func(in *instance) {
+			in.brokerDownUntil = time.Now().Add(time.Minute)
+			in.channel.lose(0)
+		})
+		w.join(0)
+		w.join(1)
+		w.assertHandled(w.send("a", 0), time.Second)
+	})
+}
+
+func TestAnInstanceThatHasLostTheQueueForgetsWhatItKnew(t *testing.T) {
+	scenario(t, func(w *world) {
+		first := w.join(0)
+		w.after(0, func() { first.brokerDownUntil = time.Now().Add(5 * time.Second); first.loseChannel() })
+		second := w.join(1)
+		time.Sleep(4 * time.Second)
+		w.send("a", 0, retry.Snooze(20*time.Second))
+		w.after(10*time.Second, func() { w.over = true; second.deploy() })
+		w.on("awaiting Lease", func(in *instance) { in.losesAnswer = in == first })
+		time.Sleep(5 * time.Second)
+		w.send("a", 0)
+	})
+}
+
+func TestAnOwnerWhoseLeaseIsTakenLetsGoOfTheMessagesThatAwaitTheirTurn(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.join(0)
+		w.send("a", 0, retry.Snooze(200*ms))
+		w.send("a", 0)
+		w.after(100*ms, func() {
+			w.mayRepeat, w.storeForgot, w.forgets = true, true, true
+			w.orders = order.NewMemoryStore()
+			_, _, _ = w.orders.Lease(t.Context(), queueName, "another", time.Second)
+			w.instances[0].channel.live.prefetch = 0 // so that the first does not come back
+		})
+	})
+}
+
+func TestAStandbyLeavesTheOwnerToRefillAFlushedStore(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.named = true
+		w.join(0)
+		w.send("a", 0, retry.Snooze(20*time.Second))
+		time.Sleep(time.Second)
+		w.join(1)
+		for range 10 {
+			w.after(1100*ms, func() { w.orders = order.NewMemoryStore() })
+			w.send("a", 0)
+		}
+	})
+}
+
+func TestAnInstanceThatStartsWhileTheStoreIsDownFetchesNothingFromAnOrderedQueue(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.named = true
+		first := w.join(0)
+		for range 5 {
+			w.send("a", time.Second)
+		}
+		w.after(1500*ms, func() { w.over = true; first.crash() })
+		w.after(time.Second, func() {
+			w.start(1)
+			w.instances[1].storeDownUntil = time.Now().Add(5 * time.Second)
+		})
+	})
+}
+
+func TestAFirstMessageThatAnOutageHeldUpIsNotTakenForLost(t *testing.T) {
+	scenario(t, func(w *world) {
+		in := w.join(0)
+		w.on("returning", func(*instance) { in.storeDownUntil = time.Now().Add(3 * lostAfter) })
+		w.send("a", 0, retry.Snooze(2*lostAfter))
+		time.Sleep(3*lostAfter + time.Second)
+		w.send("a", 0)
+	})
+}
+
+func TestACallIsCancelledBeforeItsLeaseEndsThoughTheStoreHangs(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.storeHangs = true
+		first := w.join(0)
+		w.join(1)
+		w.send("a", 20*time.Second)
+		w.after(time.Second, func() {
+			first.storeDownUntil = time.Now().Add(time.Minute)
+			first.brokerDownUntil = first.storeDownUntil
+			first.channel.lose(0)
+		})
+	})
+}
+
+func TestAKeysAcksKeepTheirOrder(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.slots, w.dedups = []int{2}, true
+		in := w.join(0)
+		w.send("a", 0) // which sets dedup up
+		time.Sleep(time.Second)
+		w.on("returning", func(*instance) { in.dedupDelay = time.Second })
+		w.send("a", 100*ms)
+		w.withID = 0 // so that it has no commit to wait for
+		second := w.send("a", 0)
+		w.after(500*ms, func() {
+			assert.Equal(t, 1, second.successes)
+			assert.Len(t, in.channel.live.unacked, 2)
+		})
+	})
+}
