@@ -84,14 +84,12 @@ func (r *keyReplay) replayParked(ctx context.Context) error {
 
 // wakeWaiting wakes a first that waits before the rest, which would otherwise go back to wait for it.
 func (r *keyReplay) wakeWaiting(ctx context.Context) error {
-	wake := func(filter Filter) error {
-		return r.count(func(onProgress func(Progress)) (Progress, error) {
-			return r.client.Waiting(r.queue).wake(ctx, filter, WaitingOptions{OnProgress: onProgress}, nil)
-		})
-	}
-	keys := []string{r.key.Key}
+	waiting, keys := r.client.Waiting(r.queue), []string{r.key.Key}
 	if !r.key.Due.IsZero() {
-		err := wake(r.key.firstOnly())
+		err := r.count(func(onProgress func(Progress)) (Progress, error) {
+			all := func(_ context.Context, matches []Message) []int { return indexes(matches) }
+			return waiting.wake(ctx, r.key.firstOnly(), WaitingOptions{OnProgress: onProgress}, all)
+		})
 		if err == nil {
 			keys, err = r.awaitChange(ctx, map[string]BlockedKey{r.key.Key: r.key})
 		}
@@ -99,7 +97,7 @@ func (r *keyReplay) wakeWaiting(ctx context.Context) error {
 			return err
 		}
 	}
-	return wake(anyOfKeys(keys))
+	return r.count(func(onProgress func(Progress)) (Progress, error) { return waiting.wakeSorted(ctx, keys, onProgress) })
 }
 
 // count adds a scan's progress to that of those before it.

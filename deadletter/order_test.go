@@ -164,6 +164,26 @@ func TestAWaitingKeyIsListedReplayedWokenAndSkipped(t *testing.T) {
 	// Only the first has failed, and the others follow it.
 	done(t, 1)(waiting.Wake(ctx, deadletter.Filter{Error: "frozen", OrderKey: long}, deadletter.WaitingOptions{}))
 	a.awaitHandled(append(want, bodiesOf(long, 3)...)...)
+	left, err := waiting.Count(ctx, everything)
+	require.NoError(t, err)
+	assert.Zero(t, left)
+}
+
+func TestAWakeSendsAKeysMessagesInTheOrderOfTheirTickets(t *testing.T) {
+	t.Parallel()
+	const n = 200
+	a, ctx := newAccounts(t, waitsAnHour, nil, "a.0"), t.Context()
+	a.Send(a.Queue, bodiesOf("a", n)...)
+	a.Await(delivery.Blocked, n-1)
+	waiting := a.client.Waiting(a.Queue)
+	_, err := waiting.Count(ctx, deadletter.Filter{OrderKey: "a", Limit: n / 2}) // puts the first half behind the rest
+	require.NoError(t, err)
+
+	a.mend()
+	done(t, n)(waiting.Wake(ctx, everything, deadletter.WaitingOptions{}))
+	a.awaitHandled(bodiesOf("a", n)...)
+	assert.Len(t, a.Outcomes(delivery.Blocked), n-1, "none came ahead of its turn")
+	assert.Empty(t, a.Outcomes(delivery.Duplicate))
 }
 
 func TestAParkedKeyIsSkippedOneMessageAtATime(t *testing.T) {

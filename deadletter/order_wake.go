@@ -14,42 +14,52 @@ const (
 	ownerPoll = 100 * time.Millisecond
 )
 
-// wokenFirsts are the keys whose first message is woken. Their later messages wait for the
-// time at which it was due, and go back to that wait if they come before it has run.
-type wokenFirsts struct {
+// wokenKeys are the blocked keys that a wake has met. The messages behind a key's first would
+// go back to wait for its old due time if they came before it had run, so they follow later.
+type wokenKeys struct {
 	*Order
-	keys map[string]BlockedKey
-	// unowned is set once the owner cannot be asked. The later messages then come when they are due.
+	firsts map[string]BlockedKey // those whose first was woken, as they were before
+	moving map[string]bool       // those whose first was not waiting
+	// following counts the messages that were left to follow.
+	following int
+	// unowned is set once the owner cannot be asked. All then go at once.
 	unowned bool
 }
 
-// note must come before the messages are sent.
-func (f *wokenFirsts) note(ctx context.Context, messages []Message) {
-	tickets := map[string][]string{}
+// goingNow returns the indexes of the messages that need not follow a first.
+func (k *wokenKeys) goingNow(ctx context.Context, messages []Message) (places []int) {
+	keys := map[string]bool{}
 	for _, m := range messages {
-		if m.ticket != "" {
-			tickets[m.OrderKey] = append(tickets[m.OrderKey], m.ticket)
+		if m.ticket != "" && !k.unowned {
+			keys[m.OrderKey] = true
 		}
 	}
-	if f.unowned {
-		return
-	}
-	found, err := f.lookUp(ctx, slices.Collect(maps.Keys(tickets)))
-	f.unowned = err != nil
-	for key, blocked := range found {
-		if !blocked.Due.IsZero() && slices.Contains(tickets[key], blocked.First) {
-			f.keys[key] = blocked
+	found, err := k.lookUp(ctx, slices.Collect(maps.Keys(keys)))
+	k.unowned = k.unowned || err != nil
+	for i, m := range messages {
+		key, isBlocked := found[m.OrderKey]
+		switch {
+		case !isBlocked || key.Parked:
+		case m.ticket == key.First:
+			k.firsts[key.Key] = key
+		default:
+			if k.following++; key.Due.IsZero() {
+				k.moving[key.Key] = true
+			}
+			continue
 		}
+		places = append(places, i)
 	}
+	return places
 }
 
-func (f *wokenFirsts) wakeRest(ctx context.Context) error {
-	moving, err := f.awaitChange(ctx, f.keys)
-	if len(moving) > 0 {
-		_, err = f.client.Waiting(f.queue).wake(ctx, anyOfKeys(moving), WaitingOptions{}, nil)
+func (k *wokenKeys) wakeFollowing(ctx context.Context) error {
+	moving, err := k.awaitChange(ctx, k.firsts)
+	if moving = slices.AppendSeq(moving, maps.Keys(k.moving)); len(moving) > 0 && err == nil {
+		_, err = k.client.Waiting(k.queue).wakeSorted(ctx, moving, nil)
 	}
 	if err != nil {
-		return fmt.Errorf("the messages behind those that were woken may wait until they are due: %w", err)
+		return fmt.Errorf("the messages behind their keys' first may wait until they are due: %w", err)
 	}
 	return nil
 }
@@ -79,12 +89,4 @@ func (o *Order) awaitChange(ctx context.Context, before map[string]BlockedKey) (
 		}
 	}
 	return slices.AppendSeq(moving, maps.Keys(pending)), nil
-}
-
-func anyOfKeys(keys []string) Filter {
-	slices.Sort(keys)
-	return Filter{where: func(m *Message) bool {
-		_, found := slices.BinarySearch(keys, m.OrderKey)
-		return found
-	}}
 }

@@ -23,35 +23,46 @@ const parkedByHand = "\nIt was parked by hand while it waited."
 // histories. An original is removed once its copy is confirmed and routed. One that fails
 // again meanwhile is not woken twice.
 //
-// In an ordered queue, a key's later messages follow once its first has been woken and has
-// succeeded. Wake waits up to five seconds for that, and does not count them.
+// In an ordered queue, a key's later messages follow its first, whether they match or not. Wake
+// gives the first up to five seconds to run, and leaves them waiting if it fails again.
 func (w *Waiting) Wake(ctx context.Context, filter Filter, options WaitingOptions) (Progress, error) {
-	firsts := wokenFirsts{Order: w.store.client.Order(w.store.queue), keys: map[string]BlockedKey{}}
-	progress, err := w.wake(ctx, filter, options, firsts.note)
-	if progress.Done > 0 && (err == nil || errors.Is(err, ErrNotFound)) {
-		err = errors.Join(err, firsts.wakeRest(ctx))
+	keys := wokenKeys{Order: w.store.client.Order(w.store.queue), firsts: map[string]BlockedKey{}, moving: map[string]bool{}}
+	progress, err := w.wake(ctx, filter, options, keys.goingNow)
+	if err == nil || errors.Is(err, ErrNotFound) {
+		progress.Done += keys.following
+		err = errors.Join(err, keys.wakeFollowing(ctx))
 	}
 	return progress, err
 }
 
-// wake shows each page to before, if that is set.
-func (w *Waiting) wake(ctx context.Context, filter Filter, options WaitingOptions, before func(context.Context, []Message)) (Progress, error) {
+// wake sends those of each page whose indexes choose returns.
+func (w *Waiting) wake(ctx context.Context, filter Filter, options WaitingOptions, choose func(context.Context, []Message) []int) (Progress, error) {
 	client, queue := w.store.client, w.store.queue
 	if err := client.exists(ctx, queue); err != nil {
 		return Progress{}, fmt.Errorf("cannot wake: %w", err)
 	}
 	return w.change(ctx, filter, options, func(matches []Message) ([]int, error) {
-		if before != nil {
-			before(ctx, matches)
+		places := choose(ctx, matches)
+		chosen := make([]Message, len(places))
+		for i, place := range places {
+			chosen[i] = matches[place]
 		}
-		copies := make([]amqp091.Publishing, len(matches))
-		due := delivery.Record{Due: time.Now()}.Headers()[header.Due]
-		for i := range matches {
-			copies[i] = wire.Detach(wire.Publishing(matches[i].stored), matches[i].Exchange, matches[i].RoutingKey)
-			copies[i].Headers[header.Due] = due
+		done, err := client.sendToQueue(ctx, queue, wokenCopies(chosen))
+		for i := range done {
+			done[i] = places[done[i]]
 		}
-		return client.sendToQueue(ctx, queue, copies)
+		return done, err
 	})
+}
+
+func wokenCopies(messages []Message) []amqp091.Publishing {
+	copies := make([]amqp091.Publishing, len(messages))
+	due := delivery.Record{Due: time.Now()}.Headers()[header.Due]
+	for i, m := range messages {
+		copies[i] = wire.Detach(wire.Publishing(m.stored), m.Exchange, m.RoutingKey)
+		copies[i].Headers[header.Due] = due
+	}
+	return copies
 }
 
 // Park gives the matching messages up, each with its last error as the reason. They go to
