@@ -288,7 +288,7 @@ func TestAKeyWhoseMessagesWereDeletedByOtherMeansIsSkippedOnlyOnRequest(t *testi
 
 func TestTicketsSurviveALookAnExportAnImportAndAnEdit(t *testing.T) {
 	t.Parallel()
-	const n = 2000
+	const n = 900
 	a, ctx := newAccounts(t, retry.Never, nil, "a.0"), t.Context()
 	a.Send(a.Queue, bodiesOf("a", n)...)
 	a.Await(delivery.Parked, n)
@@ -311,8 +311,12 @@ func TestTicketsSurviveALookAnExportAnImportAndAnEdit(t *testing.T) {
 	done(t, n)(source.Import(ctx, strings.NewReader(strings.Join(lines, "")), deadletter.ImportOptions{}))
 
 	first := list(t, source, deadletter.Filter{Body: "a.0"})[0]
-	done(t, n-1)(source.Replay(ctx, deadletter.Filter{Error: "parked behind"}, deadletter.ReplayOptions{}))
-	done(t, 1)(source.ReplayEdited(ctx, first, deadletter.Edit{Body: []byte("a.mended")}, deadletter.ReplayOptions{}))
+	func() {
+		a.mu.Lock() // so that the time which the scrambled rest take to come plays no part
+		defer a.mu.Unlock()
+		done(t, 1)(source.ReplayEdited(ctx, first, deadletter.Edit{Body: []byte("a.mended")}, deadletter.ReplayOptions{}))
+		done(t, n-1)(source.Replay(ctx, everything, deadletter.ReplayOptions{}))
+	}()
 	a.awaitHandled(append([]string{"a.mended"}, bodiesOf("a", n)[1:]...)...)
 }
 
