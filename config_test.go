@@ -93,7 +93,7 @@ func TestAPolicyReadsFromJSONAndYAML(t *testing.T) {
 		assert.Equal(t, "5m,10m", policy.Retry.Backoff.String())
 		assert.Equal(t, []any{48 * time.Hour, 0.2, poison.Discard}, []any{policy.Retry.MaxAge, policy.Retry.Jitter, policy.Poison.Action})
 		assert.Equal(t, brake.Config{Failures: 9, Probe: 3 * time.Second}, policy.Brake)
-		assert.ErrorContains(t, unmarshal([]byte(strings.Replace(text, "10m", "10 mins", 1)), &policy), `step 2: " 10 mins" is not a delay`)
+		assert.ErrorContains(t, unmarshal([]byte(strings.Replace(text, "10m", "10 moons", 1)), &policy), `step 2: " 10 moons" is not a delay`)
 	}
 }
 

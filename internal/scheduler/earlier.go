@@ -136,7 +136,7 @@ func (s *scheduler) completeEarlierCall(h *held, acked bool) {
 	call := h.remembered
 	switch call.running = false; {
 	case acked:
-	case h.Redelivered && h.failure != nil:
+	case (h.Redelivered || h.Record.Suspicions > 0) && h.failure != nil:
 		// Once, the lost connection may be to blame. A job that always outlasts it must still run out of retries.
 		call.failure = h.failure
 	default:

@@ -72,7 +72,8 @@ func (dd *deduplicator) handle(d *scheduler.Delivery, next message.HandlerFunc, 
 
 	c := dd.takePrepared(d, key)
 	c.delivery, c.values = d, msg.Context()
-	if !c.isFresh() {
+	asks := !c.isFresh()
+	if asks {
 		err = c.take()
 	}
 	if err != nil && dd.WhenDown == FailOpen {
@@ -86,7 +87,9 @@ func (dd *deduplicator) handle(d *scheduler.Delivery, next message.HandlerFunc, 
 		d.Subscription.StoreDown(err)
 		return nil, d.Postpone(err)
 	}
-	d.Subscription.StoreUp()
+	if asks { // an answer from before an outage does not end it
+		d.Subscription.StoreUp()
+	}
 	if err != nil && c.take() != nil { // a fault with one key must not stop its queue
 		return nil, d.PutOff(err)
 	}
