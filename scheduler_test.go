@@ -3,6 +3,7 @@ package millpond_test
 import (
 	"context"
 	"fmt"
+	"io"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
@@ -148,15 +149,21 @@ func TestAJobThatAlwaysOutlastsItsConnectionEnds(t *testing.T) {
 			rig.EachQueueType(t, func(t *testing.T, config amqp.Config) {
 				direct := config.Connection.AmqpURI
 				config, proxy := viaProxy(t, config)
-				r := rig.New(t, millpond.Config{AMQP: config, Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Never}}})
+				rules := []retry.Rule{{When: retry.Is(io.EOF), Backoff: retry.Steps(time.Second, time.Second)}}
+				r := rig.New(t, millpond.Config{AMQP: config, Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Never, Rules: rules}}})
 				var calls rig.Calls
 				r.Handle(1, func(msg *message.Message) error {
-					calls.Add(msg)
+					if n := calls.Add(msg); string(msg.Payload) == "earlier" {
+						return []error{io.EOF, io.EOF, nil}[n-1]
+					}
 					for range 4 {
 						reconnect(t, r, proxy)
 					}
 					return c.err
 				})
+				// The put-off tier is then old, so an ack does not wait for it past the next cut.
+				r.Send(r.Queue, "earlier")
+				r.Await(delivery.Handled, 1)
 				require.NoError(t, testenv.Channel(t, direct).Publish("", r.Queue, false, false, typedMessage()))
 				r.Await(c.end, 1)
 				require.NoError(t, r.Router.Close())
