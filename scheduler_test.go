@@ -3,7 +3,6 @@ package millpond_test
 import (
 	"context"
 	"fmt"
-	"io"
 	"net/http"
 	"net/http/httptest"
 	"net/url"
@@ -28,6 +27,7 @@ import (
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
+	"github.com/millpond-go/millpond/topology"
 )
 
 // viaProxy returns a config whose connections the proxy can cut.
@@ -149,21 +149,20 @@ func TestAJobThatAlwaysOutlastsItsConnectionEnds(t *testing.T) {
 			rig.EachQueueType(t, func(t *testing.T, config amqp.Config) {
 				direct := config.Connection.AmqpURI
 				config, proxy := viaProxy(t, config)
-				rules := []retry.Rule{{When: retry.Is(io.EOF), Backoff: retry.Steps(time.Second, time.Second)}}
-				r := rig.New(t, millpond.Config{AMQP: config, Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Never, Rules: rules}}})
+				r := rig.New(t, millpond.Config{AMQP: config, Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Never}}})
+				// An ack waits for a new tier to age, and would not be sent before the next cut.
+				conn, err := amqp091.Dial(direct)
+				require.NoError(t, err)
+				defer conn.Close()
+				require.NoError(t, topology.DeclareAndAge(conn, topology.Scheme{}.Plan(r.Queue, nil)))
 				var calls rig.Calls
 				r.Handle(1, func(msg *message.Message) error {
-					if n := calls.Add(msg); string(msg.Payload) == "earlier" {
-						return []error{io.EOF, io.EOF, nil}[n-1]
-					}
+					calls.Add(msg)
 					for range 4 {
 						reconnect(t, r, proxy)
 					}
 					return c.err
 				})
-				// The put-off tier is then old, so an ack does not wait for it past the next cut.
-				r.Send(r.Queue, "earlier")
-				r.Await(delivery.Handled, 1)
 				require.NoError(t, testenv.Channel(t, direct).Publish("", r.Queue, false, false, typedMessage()))
 				r.Await(c.end, 1)
 				require.NoError(t, r.Router.Close())

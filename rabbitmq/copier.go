@@ -87,16 +87,7 @@ func (h *copier) Delay(ctx context.Context, wait scheduler.Wait, record delivery
 
 func (h *copier) Park(ctx context.Context, record delivery.Record) error {
 	c := h.queue.client
-	budget := wire.ParkedBudget(c.frameSize)
-	p := wire.Copy(h.Delivery, record)
-	// The message matters more than what we say about it.
-	if wire.Check(p, budget) != nil {
-		record.History, record.Reason = nil, fmt.Sprintf("%.100s", record.Reason)
-		p = wire.Copy(h.Delivery, record)
-	}
-	if wire.Check(p, budget) != nil {
-		p = wire.Bare(h.Delivery)
-	}
+	p, _ := wire.CopyWithin(wire.ParkedBudget(c.frameSize), h.Delivery, record) // it arrived, so it may well fit
 	return h.store(ctx, c.toQueue(c.config.Scheme.DLQ(h.queue.name), p))
 }
 

@@ -1,4 +1,4 @@
-// Package wire is how Millpond's copies of a message look in AMQP. docs/topology.md describes it.
+// Package wire is how Millpond's copies of a message look in AMQP. docs/formats.md describes it.
 package wire
 
 import (
@@ -98,6 +98,20 @@ func Copy(original amqp091.Delivery, record delivery.Record) amqp091.Publishing 
 		p.Headers[key] = value
 	}
 	return p
+}
+
+// CopyWithin is [Copy] for where the message matters more than what we say about it. If the
+// record does not fit, it is cut short or left out. The error says that even that was too large.
+func CopyWithin(budget Budget, original amqp091.Delivery, record delivery.Record) (amqp091.Publishing, error) {
+	if p := Copy(original, record); Check(p, budget) == nil {
+		return p, nil
+	}
+	record.History, record.Reason = nil, header.Clip(record.Reason, 100)
+	if p := Copy(original, record); Check(p, budget) == nil {
+		return p, nil
+	}
+	p := Bare(original)
+	return p, Check(p, budget)
 }
 
 // Bare returns a publishing of an [Original] with nothing added, for one with no room to spare.
