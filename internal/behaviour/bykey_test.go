@@ -185,6 +185,46 @@ func TestAnUnorderedHandlerBesideAnOrderedOneIsSharedAmongInstances(t *testing.T
 	})
 }
 
+func TestWhileTheStoreIsDownANewInstanceWaitsOnlyForAQueueThatHasBeenOrdered(t *testing.T) {
+	t.Parallel()
+	policy, store := ordered(), &failingStore{Store: order.NewMemoryStore()}
+	policy.Order.Store = store
+	s := newServiceWith(t, onRabbitMQ("quorum"), func(config *millpond.Config) { config.Handlers = map[string]millpond.Policy{"handler": policy} })
+	first := s.handle(millpond.SubscriberConfig{}, succeed)
+	s.send("a.0")
+	s.await(delivery.Handled, 1)
+	require.NoError(t, first.Close())
+
+	store.down.Store(true)
+	router := s.router()
+	router.AddConsumerHandler("handler", "in", s.subscriber(millpond.SubscriberConfig{}), succeed)
+	router.AddConsumerHandler("unordered", "other", s.subscriber(millpond.SubscriberConfig{}), succeed)
+	s.run(router)
+	s.awaitStates(health.Paused, health.Consuming)
+	store.down.Store(false)
+	s.send("a.1")
+	s.await(delivery.Handled, 2)
+}
+
+func TestASkippedHandlerBesideAnOrderedOneNeedNotWaitForItsFirstCall(t *testing.T) {
+	instantly(t, func(t *testing.T) {
+		s := newServiceWith(t, inMemory, func(config *millpond.Config) {
+			config.Handlers = map[string]millpond.Policy{"other": ordered(), "handler": {Skip: true}}
+		})
+		var calls atomic.Int32
+		for range 2 {
+			s.handle(millpond.SubscriberConfig{Concurrency: 4}, func(*message.Message) error {
+				calls.Add(1)
+				time.Sleep(5 * time.Second)
+				return nil
+			})
+		}
+		s.send(numbered(8)...)
+		time.Sleep(2 * time.Second)
+		assert.Greater(t, int(calls.Load()), 5, "both instances run several at once")
+	})
+}
+
 func TestWhatFollowsTheParkingOfAKeysFirstMessage(t *testing.T) {
 	rest := []string{"a.0", "a.2", "a.3", "a.4"}
 	for name, c := range map[string]struct {
@@ -269,6 +309,10 @@ func (s *failingStore) within(ctx context.Context) context.Context {
 	}
 	context.AfterFunc(ctx, cancel)
 	return ctx
+}
+
+func (s *failingStore) Owner(ctx context.Context, queue string) (string, error) {
+	return s.Store.Owner(s.within(ctx), queue)
 }
 
 func (s *failingStore) Lease(ctx context.Context, queue, owner string, ttl time.Duration) (string, bool, error) {

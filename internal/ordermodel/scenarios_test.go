@@ -76,15 +76,18 @@ func TestAnOwnerThatCannotReachTheBrokerLetsGoOfItsLease(t *testing.T) {
 	})
 }
 
-func TestAnInstanceThatHasLostTheQueueForgetsWhatItKnew(t *testing.T) {
+func TestALostAnswerDoesNotHideThatAnotherHasOwnedTheQueue(t *testing.T) {
 	scenario(t, func(w *world) {
 		first := w.join(0)
 		w.after(0, func() { first.brokerDownUntil = time.Now().Add(5 * time.Second); first.loseChannel() })
 		second := w.join(1)
 		time.Sleep(4 * time.Second)
 		w.send("a", 0, retry.Snooze(20*time.Second))
-		w.after(10*time.Second, func() { w.over = true; second.deploy() })
-		w.on("awaiting Lease", func(in *instance) { in.losesAnswer = in == first })
+		w.after(10*time.Second, func() {
+			w.over = true
+			second.deploy()
+		})
+		w.after(10*ms, func() { first.losesAnswer = true })
 		time.Sleep(5 * time.Second)
 		w.send("a", 0)
 	})
@@ -170,6 +173,19 @@ func TestAKeysAcksKeepTheirOrder(t *testing.T) {
 		w.after(500*ms, func() {
 			assert.Equal(t, 1, second.successes)
 			assert.Len(t, in.channel.live.unacked, 2)
+		})
+	})
+}
+
+func TestARedeliveryIsNotSkippedOnceAnEarlierOneHasRunAgain(t *testing.T) {
+	scenario(t, func(w *world) {
+		in := w.join(0)
+		w.on("returning", func(*instance) { in.channel.cut = true })
+		w.send("a", 100*ms)
+		w.send("a", 3*time.Second)
+		w.after(2*time.Second, func() { // too late for the first ack to be in doubt
+			in.channel.cut, w.mayRepeat = false, true
+			in.channel.lose(0)
 		})
 	})
 }

@@ -237,7 +237,7 @@ func (l *lease) release() bool {
 			s.sequencer = nil
 		}
 	}
-	forgets := s.handlerKnown && s.sub.orderOfHandler() == nil
+	forgets := s.sub.isKnownUnordered()
 	s.mu.Unlock()
 	if needed {
 		return false

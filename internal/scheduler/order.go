@@ -58,6 +58,20 @@ func (s *Subscription) orderOfHandler() *Order {
 	return s.Orders.Of(s.Handler())
 }
 
+func (s *Subscription) isKnownUnordered() bool { return s.Handler() != "" && s.orderOfHandler() == nil }
+
+// handlerNamed lets an unordered handler have its whole window and share its queue at once,
+// even if it is skipped and its first call is long.
+func (s *Subscription) handlerNamed() {
+	if sc := s.scheduler; sc != nil && s.Orders != nil && s.isKnownUnordered() {
+		sc.update(func() {
+			if wake(sc.wakeWindow); sc.lease != nil {
+				sc.lease.wanted = false
+			}
+		})
+	}
+}
+
 // checkOrder comes once a delivery has shown who the handler is. It ends a session that was
 // opened for another order than the handler's.
 func (session *Session) checkOrder() bool {
@@ -65,13 +79,7 @@ func (session *Session) checkOrder() bool {
 	if s.sub.Orders == nil || s.Unordered != nil || session.orderChecked.Load() {
 		return true
 	}
-	actual := s.sub.orderOfHandler()
-	s.update(func() {
-		if s.handlerKnown = true; actual == nil && s.lease != nil {
-			s.lease.wanted = false
-		}
-	})
-	if actual != session.order.Load() {
+	if s.sub.orderOfHandler() != session.order.Load() {
 		session.Lose(errOtherOrder)
 		return false
 	}

@@ -53,13 +53,12 @@ type scheduler struct {
 	batcher  *batcher
 	limiter  *limiter
 
-	id           string // as an owner
-	leases       int    // that it has had
-	lastOwner    string // its name in the last of them
-	handlerKnown bool
-	lease        *lease
-	leaseEnded   chan struct{}
-	sequencer    *sequencer // as the last lease left it
+	id         string // as an owner
+	leases     int    // that it has had
+	lastOwner  string // its name in the last of them
+	lease      *lease
+	leaseEnded chan struct{}
+	sequencer  *sequencer // as the last lease left it
 }
 
 // update makes a change under the lock, and then starts whatever that allows.

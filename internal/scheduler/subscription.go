@@ -55,8 +55,8 @@ type routerNames struct{ handler, subscriber string }
 // belongsTo takes the first handler that asks for the subscription's own.
 func (s *Subscription) belongsTo(routerCtx context.Context) bool {
 	handler := message.HandlerNameFromCtx(routerCtx)
-	if s.names.Load() == nil {
-		s.names.CompareAndSwap(nil, &routerNames{handler, message.SubscriberNameFromCtx(routerCtx)})
+	if s.names.Load() == nil && s.names.CompareAndSwap(nil, &routerNames{handler, message.SubscriberNameFromCtx(routerCtx)}) {
+		s.handlerNamed()
 	}
 	return s.Handler() == handler
 }

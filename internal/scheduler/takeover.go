@@ -30,7 +30,7 @@ func (s *scheduler) takeOver(ctx context.Context, session *Session) error {
 
 func (s *scheduler) tryTakeOver(ctx context.Context, session *Session) (bool, error) {
 	s.mu.Lock()
-	known, flows := s.handlerKnown, s.flow <= FlowOne
+	known, flows := s.sub.Handler() != "", s.flow <= FlowOne
 	if s.lease != nil && !flows {
 		s.lease.wanted = false
 	}
@@ -126,7 +126,7 @@ func (s *scheduler) tryAlone(ctx context.Context, session *Session, everLeased b
 // seeksHandler reports a session that may have to return what it fetches. One message keeps its
 // place, where several could end up behind those that a later session leaves. It needs s.mu.
 func (s *scheduler) seeksHandler() bool {
-	return s.sub.Orders != nil && s.Unordered == nil && !s.handlerKnown && s.session != nil && !s.session.isOrdered()
+	return s.sub.Orders != nil && s.Unordered == nil && !s.sub.isKnownUnordered() && s.session != nil && !s.session.isOrdered()
 }
 
 // loadSequencer returns nil if the store fails.
