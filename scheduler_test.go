@@ -157,7 +157,9 @@ func TestAJobThatAlwaysOutlastsItsConnectionEnds(t *testing.T) {
 				require.NoError(t, topology.DeclareAndAge(conn, topology.Scheme{}.Plan(r.Queue, nil)))
 				var calls rig.Calls
 				r.Handle(1, func(msg *message.Message) error {
-					calls.Add(msg)
+					if calls.Add(msg); string(msg.Payload) == "last" {
+						return nil
+					}
 					for range 4 {
 						reconnect(t, r, proxy)
 					}
@@ -165,6 +167,8 @@ func TestAJobThatAlwaysOutlastsItsConnectionEnds(t *testing.T) {
 				})
 				require.NoError(t, testenv.Channel(t, direct).Publish("", r.Queue, false, false, typedMessage()))
 				r.Await(c.end, 1)
+				r.Send(r.Queue, "last") // behind any redelivery
+				require.Eventually(t, func() bool { return len(calls.Of("last")) > 0 }, rig.Patience, rig.Tick)
 				require.NoError(t, r.Router.Close())
 				assert.Len(t, calls.Of(string(typedMessage().Body)), c.calls)
 				assert.Equal(t, 0, testenv.Depth(t, direct, r.Queue))

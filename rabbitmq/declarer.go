@@ -108,6 +108,9 @@ func (dc *declarer) declareQueue(d, last *declaration, queue topology.Queue) {
 		if err == nil && !unchanged && queue.Arguments["x-queue-type"] == "quorum" {
 			young = quorum.Unmarked(conn, queue.Name)
 		}
+		if err == nil && conn.IsClosed() { // so a mark that was not found says nothing
+			return amqp091.ErrClosed
+		}
 		return err
 	})
 	if errors.Is(err, context.DeadlineExceeded) {
