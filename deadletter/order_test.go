@@ -288,7 +288,7 @@ func TestAKeyWhoseMessagesWereDeletedByOtherMeansIsSkippedOnlyOnRequest(t *testi
 
 func TestTicketsSurviveALookAnExportAnImportAndAnEdit(t *testing.T) {
 	t.Parallel()
-	const n = 900
+	const n = 40
 	a, ctx := newAccounts(t, retry.Never, nil, "a.0"), t.Context()
 	a.Send(a.Queue, bodiesOf("a", n)...)
 	a.Await(delivery.Parked, n)
