@@ -154,7 +154,7 @@ func TestAJobThatAlwaysOutlastsItsConnectionEnds(t *testing.T) {
 				conn, err := amqp091.Dial(direct)
 				require.NoError(t, err)
 				defer conn.Close()
-				require.NoError(t, topology.DeclareAndAge(conn, topology.Scheme{}.Plan(r.Queue, nil)))
+				require.NoError(t, topology.DeclareAndAge(conn, topology.Scheme{}.Plan(r.Queue, nil, typedMessage().Priority)))
 				var calls rig.Calls
 				r.Handle(1, func(msg *message.Message) error {
 					if calls.Add(msg); string(msg.Payload) == "last" {
