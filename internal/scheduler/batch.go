@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"errors"
-	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -25,8 +24,15 @@ type Member struct {
 	Message   *message.Message
 	HasResult bool
 	Err       error
+	// InDoubt says that its failure may be only a consequence of another's, so it needs another call.
+	InDoubt bool
+	// No call is made for it once Life has ended. TimeLimit, if set, bounds each of its calls.
+	Life      context.Context
+	TimeLimit time.Duration
 
+	batching *Batching
 	held     *held
+	waits    bool
 	joined   time.Time
 	released chan struct{}
 }
@@ -58,10 +64,36 @@ var (
 	ErrUndone = errors.New("the batch was rolled back")
 
 	errNotBatchedYet = errors.New("its subscription is making room for batches")
+	errBehind        = errors.New("an earlier message waits in place")
 )
 
 // SetResult gives the member its result, which is nil for a success.
-func (m *Member) SetResult(err error) { m.Err, m.HasResult = err, true }
+func (m *Member) SetResult(err error) {
+	m.Err, m.HasResult, m.waits = err, true, err != nil || m.fate.kind == postponed || m.waitsInPlace()
+}
+
+// HoldsUpQueue reports that its result keeps it in its place, where no later message may pass it.
+func (m *Member) HoldsUpQueue() bool {
+	return m.HasResult && m.waits && m.held != nil && m.held.session.scheduler.serial && m.Subscription.inPlace.Load()
+}
+
+// SkipUnlessCallable gives a result to a member that is no longer to be called, or not while it is behind one that holds up the queue.
+func (m *Member) SkipUnlessCallable(behind bool) {
+	switch {
+	case m.HasResult:
+	case m.Life.Err() != nil:
+		m.SetResult(context.Cause(m.Life))
+	case m.held == nil:
+	case m.held.session.ctx.Err() != nil: // another instance may have it by now
+		m.SetResult(ErrInterrupted)
+	case behind:
+		m.SetResult(m.Postpone(errBehind))
+	case m.Subscription.Orders != nil:
+		if may, err := m.held.mayRunInOrder(); !may {
+			m.SetResult(err)
+		}
+	}
+}
 
 // Release lets the message go on with its result. That ends its context, so it must follow the call.
 func (m *Member) Release() { close(m.released) }
@@ -81,11 +113,17 @@ func (d *Delivery) AddBatchStep(step BatchStep) (remove func()) {
 
 // Join returns the message's result once its batch has run. Any other subscriber than ours gives batches of one.
 func (b *Batching) Join(msg *message.Message) error {
-	d := Of(msg)
-	if d == nil {
-		d = observeUnknown(msg)
-	}
-	m := &Member{Delivery: d, Message: msg, joined: time.Now(), released: make(chan struct{})}
+	_, err := inDelivery(func(msg *message.Message) ([]*message.Message, error) { return nil, b.join(Of(msg), msg) })(msg)
+	return err
+}
+
+// inDelivery makes the message's delivery run, where no other middleware of ours has.
+var inDelivery = Middleware(func(_ *Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	return next(msg)
+}, nil)
+
+func (b *Batching) join(d *Delivery, msg *message.Message) error {
+	m := &Member{Delivery: d, Message: msg, Life: msg.Context(), batching: b, joined: time.Now(), released: make(chan struct{})}
 	h, isHeld := d.settler.(*held)
 	switch {
 	case !isHeld || d.RunsAlone:
@@ -95,115 +133,14 @@ func (b *Batching) Join(msg *message.Message) error {
 		s.update(func() { s.batching = cmp.Or(s.batching, b) })
 		return d.Postpone(errNotBatchedYet)
 	default:
+		// A middleware's deadline is meant for a call, and must not run out while batches are gathered and split.
+		if deadline, has := m.Life.Deadline(); has && deadline.After(m.joined) {
+			m.Life, m.TimeLimit = &h.ctx, deadline.Sub(m.joined)
+		}
 		m.held = h
 		s := h.session.scheduler
 		s.update(func() { s.batcher.add(m) })
 		<-m.released
 	}
 	return m.Err
-}
-
-// batcher cuts a subscription's batches. The scheduler's lock guards it.
-type batcher struct {
-	*Batching
-	scheduler *scheduler
-	most      int // batches at once
-
-	sequence    uint64
-	approaching []*held   // started, in order; those at the front have yet to join
-	pending     []*Member // in the order in which they were started
-	bytes       int
-	timer       *time.Timer
-
-	running, runningMembers int
-}
-
-// beginBatches comes once the first message is back in line, so that none overtakes it.
-func (s *scheduler) beginBatches() {
-	if s.batching == nil || s.batcher != nil {
-		return
-	}
-	s.batcher = &batcher{Batching: s.batching, scheduler: s, most: s.Concurrency}
-	s.batcher.resize()
-	switch {
-	case s.ExactPrefetch:
-	case s.Consumer == Replaceable:
-		s.Prefetch = 0
-	default:
-		s.Prefetch, s.reopen = min(max(s.Prefetch, 2*s.Concurrency), maxPrefetch), s.Consumer == Sole
-	}
-	wake(s.wakeWindow)
-}
-
-// resize gives each message of a batch a slot, or fewer where that many large bodies would not fit.
-func (b *batcher) resize() {
-	s := b.scheduler
-	fit := max(b.MaxBytes, maxBytesAhead)/int(s.pace.largest+1) + 1
-	s.Concurrency = min(b.most*min(b.Size, fit), maxPrefetch-maxAhead)
-}
-
-func (b *batcher) started(h *held) {
-	b.sequence++
-	h.sequence, b.approaching = b.sequence, append(b.approaching, h)
-}
-
-func (b *batcher) add(m *Member) {
-	m.held.joined = true
-	at := len(b.pending)
-	for at > 0 && b.pending[at-1].held.sequence > m.held.sequence {
-		at--
-	}
-	b.pending, b.bytes = slices.Insert(b.pending, at, m), b.bytes+m.held.size
-}
-
-// dispatch starts the batches that are due.
-func (b *batcher) dispatch() {
-	for len(b.approaching) > 0 && (b.approaching[0].joined || !b.approaching[0].inSlot) {
-		b.approaching[0], b.approaching = nil, b.approaching[1:]
-	}
-	for b.running < b.most && len(b.pending) > 0 {
-		n, bytes := len(b.pending), b.bytes
-		if b.most == 1 && len(b.approaching) > 0 { // one at a time, batches keep the queue's order
-			n, _ = slices.BinarySearchFunc(b.pending, b.approaching[0].sequence, func(m *Member, sequence uint64) int { return cmp.Compare(m.held.sequence, sequence) })
-			for _, m := range b.pending[n:] {
-				bytes -= m.held.size
-			}
-		}
-		if n == 0 || n < b.Size && bytes < b.MaxBytes && !b.cannotGrow() && !b.hasWaited() {
-			return
-		}
-		b.start(min(n, b.Size))
-	}
-}
-
-// cannotGrow reports that waiting would bring no more messages.
-func (b *batcher) cannotGrow() bool {
-	s := b.scheduler
-	if len(b.pending)+b.runningMembers < s.busy {
-		return false
-	}
-	awaitTheirKeys := s.sequencer != nil && len(s.sequencer.crowded) > 0 && s.inLine() == 0
-	return !s.mayStart() || s.stopping() || b.running == 0 && (s.busy >= s.Concurrency || awaitTheirKeys)
-}
-
-func (b *batcher) hasWaited() bool {
-	left := b.Wait - time.Since(b.pending[0].joined)
-	if left > 0 && b.timer == nil {
-		b.timer = time.AfterFunc(left, func() { b.scheduler.update(func() { b.timer = nil }) })
-	}
-	return left <= 0
-}
-
-func (b *batcher) start(most int) {
-	n, bytes := 0, 0
-	for ; n < most && (n == 0 || bytes+b.pending[n].held.size <= b.MaxBytes); n++ {
-		bytes += b.pending[n].held.size
-	}
-	members := slices.Clone(b.pending[:n])
-	b.pending, b.bytes = slices.Delete(b.pending, 0, n), b.bytes-bytes
-	b.running, b.runningMembers = b.running+1, b.runningMembers+n
-	go func() {
-		defer b.scheduler.update(func() { b.running, b.runningMembers = b.running-1, b.runningMembers-n })
-		b.Run(members)
-	}()
 }

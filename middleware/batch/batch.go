@@ -34,7 +34,8 @@ const (
 
 // HandlerFunc handles a batch. It returns nil if all succeeded, and the errors of [Fail], joined,
 // if only some failed. Any other error, or a panic, says nothing of which message is to blame, so
-// it is then called again with parts of the batch. Its context ends when any message's does.
+// it is then called again with parts of the batch. Each message's context ends with the
+// call's, and has the call's transaction too.
 type HandlerFunc func(ctx context.Context, messages []*message.Message) error
 
 // Handler returns a handler for router.AddConsumerHandler. It panics on a config that is out of range.
@@ -71,20 +72,3 @@ type failure struct {
 }
 
 func (f *failure) Unwrap() error { return f.error }
-
-// collect adds the failures in err to byMessage, and reports whether it consists of nothing else.
-func collect(err error, byMessage map[*message.Message]error) (only bool) {
-	switch e := err.(type) { //nolint:errorlint // this is the unwrapping
-	case *failure:
-		byMessage[e.msg] = cmp.Or(byMessage[e.msg], e.error)
-		return true
-	case interface{ Unwrap() error }:
-		return collect(e.Unwrap(), byMessage)
-	case interface{ Unwrap() []error }:
-		only = len(e.Unwrap()) > 0
-		for _, part := range e.Unwrap() {
-			only = collect(part, byMessage) && only
-		}
-	}
-	return only
-}

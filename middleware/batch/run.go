@@ -3,10 +3,8 @@ package batch
 import (
 	"context"
 	"errors"
-	"fmt"
 	"slices"
 
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/google/uuid"
 
 	"github.com/millpond-go/millpond/internal/scheduler"
@@ -19,10 +17,7 @@ const (
 	outageAfterSuccess = 8
 )
 
-var (
-	errNotInBatch = errors.New("the handler called batch.Fail with a message that is not of its batch")
-	errNacked     = errors.New("the handler called Nack")
-)
+var errInDoubt = errors.New("some failures may have followed from another")
 
 // run is one batch, through as many calls as it takes to give each message a result.
 type run struct {
@@ -87,13 +82,12 @@ func (r *run) search() error {
 	return nil
 }
 
-// takeResults takes the members that have a result, or whose context has ended, from those pending.
+// takeResults takes the members that have a result, or are no longer to be called, from those pending.
 func (r *run) takeResults() {
+	behind := false
 	r.pending = slices.DeleteFunc(r.pending, func(m *scheduler.Member) bool {
-		if ctx := m.Message.Context(); !m.HasResult && ctx.Err() != nil {
-			m.SetResult(context.Cause(ctx))
-		}
-		if m.Err != nil {
+		m.SkipUnlessCallable(behind)
+		if behind = behind || m.HoldsUpQueue(); m.Err != nil {
 			r.failed = append(r.failed, m)
 		} else if m.HasResult {
 			m.Release()
@@ -104,57 +98,33 @@ func (r *run) takeResults() {
 
 // call returns nil if each member has a result.
 func (r *run) call(members []*scheduler.Member) error {
-	ctx, cancel := context.WithCancelCause(members[0].Message.Context())
-	defer cancel(nil)
-	for _, m := range members[1:] {
-		own := m.Message.Context()
-		defer context.AfterFunc(own, func() { cancel(context.Cause(own)) })()
+	ctx := members[0].Life
+	if len(members) > 1 {
+		shared, cancel := context.WithCancelCause(context.Background()) // so that none sees another's values
+		defer cancel(nil)
+		for _, m := range members {
+			defer context.AfterFunc(m.Life, func() { cancel(context.Cause(m.Life)) })()
+		}
+		ctx = shared
 	}
-	call := scheduler.BatchCall(r.callHandler)
+	call := scheduler.BatchCall(r.handle.call)
 	for _, step := range slices.Backward(members[0].BatchSteps) {
 		call = step(call)
 	}
-	if err := call(ctx, members); err != nil && !errors.Is(err, scheduler.ErrSomeFailed) {
-		return err
+	err := call(ctx, members)
+	if err == nil || errors.Is(err, scheduler.ErrSomeFailed) {
+		err = nil
+		for _, m := range members {
+			if !m.HasResult {
+				r.succeeded = true
+				m.SetResult(nil)
+			}
+		}
 	}
 	for _, m := range members {
-		if !m.HasResult {
-			r.succeeded = true
-			m.SetResult(nil)
+		if m.InDoubt {
+			m.InDoubt, m.HasResult, m.Err, err = false, false, nil, errInDoubt
 		}
-	}
-	return nil
-}
-
-func (r *run) callHandler(ctx context.Context, members []*scheduler.Member) error {
-	messages := make([]*message.Message, len(members))
-	for i, m := range members {
-		messages[i], m.BatchSize = m.Message, len(members)
-	}
-	err := scheduler.Recover(func() error { return r.handle(ctx, messages) })
-
-	byMessage := map[*message.Message]error{}
-	only, someFailed := err == nil || collect(err, byMessage), false
-	for _, m := range members {
-		own := byMessage[m.Message]
-		delete(byMessage, m.Message)
-		select {
-		case <-m.Message.Nacked():
-			own = errors.Join(own, errNacked)
-		default:
-		}
-		if own != nil {
-			m.SetResult(own)
-			someFailed = true
-		}
-	}
-	switch {
-	case len(byMessage) > 0:
-		return fmt.Errorf("%w: %v", errNotInBatch, err) //nolint:errorlint // it is not these messages' error
-	case !only && someFailed:
-		return scheduler.ErrUndone // the next call tells the others' error from theirs
-	case someFailed:
-		return scheduler.ErrSomeFailed
 	}
 	return err
 }

@@ -48,6 +48,7 @@ type Brake struct {
 	steered        []*scheduler.Subscription // several if routers share a handler's name
 	handler, queue string
 	failing        map[string]bool
+	failingGroups  map[string]bool // those of which a message is in failing
 	lastProbe      string
 	wait           time.Duration
 	unreported     []delivery.Outcome
@@ -61,7 +62,7 @@ func New(config Config, onOutcome func(delivery.Outcome)) (*Brake, error) {
 	if err := config.validate(); err != nil {
 		return nil, err
 	}
-	b := &Brake{config: config, onOutcome: onOutcome, failing: map[string]bool{}}
+	b := &Brake{config: config, onOutcome: onOutcome, failing: map[string]bool{}, failingGroups: map[string]bool{}}
 	b.middleware, b.ordinary = scheduler.Middleware(b.handle, b.bind), &admittedCall{brake: b}
 	return b, nil
 }
@@ -124,8 +125,8 @@ func (b *Brake) observe(d *scheduler.Delivery, epoch int, err error) (spared boo
 	}
 	succeeded := err == nil && !d.Resolved()
 	counts := err != nil && !d.Returning() && !d.BesideSuccess && b.counts(err)
-	identity := d.FailureGroup
-	if counts && identity == "" {
+	var identity string
+	if counts {
 		identity = d.InputIdentity()
 	}
 
@@ -144,17 +145,22 @@ func (b *Brake) observe(d *scheduler.Delivery, epoch int, err error) (spared boo
 	case b.state != released:
 		spared = counts
 	case succeeded:
-		clear(b.failing)
+		b.forgetFailures()
 	case counts:
 		// A message with no ID looks new on each retry.
-		if d.Record.Retries == 0 || d.FailureGroup != "" || d.Received().UUID != "" {
-			b.failing[identity] = true
+		if !b.failing[identity] && !b.failingGroups[d.FailureGroup] && (d.Record.Retries == 0 || d.Received().UUID != "") {
+			b.failing[identity], b.failingGroups[d.FailureGroup] = true, d.FailureGroup != ""
 		}
 		if spared = len(b.failing) >= b.config.Failures; spared {
 			b.trip(b.config.Probe, err)
 		}
 	}
 	return spared
+}
+
+func (b *Brake) forgetFailures() {
+	clear(b.failing)
+	clear(b.failingGroups)
 }
 
 func (b *Brake) counts(err error) bool {
@@ -181,7 +187,7 @@ func (b *Brake) set(next state, cause error) {
 		}
 		b.unreported = append(b.unreported, outcome)
 		b.lastProbe = ""
-		clear(b.failing)
+		b.forgetFailures()
 	}
 	b.state = next
 	b.epoch++

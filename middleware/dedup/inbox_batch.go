@@ -3,6 +3,7 @@ package dedup
 import (
 	"context"
 	"errors"
+	"slices"
 	"time"
 
 	"github.com/millpond-go/millpond/internal/scheduler"
@@ -30,11 +31,11 @@ func (dd *deduplicator) inOneTransaction(next scheduler.BatchCall) scheduler.Bat
 				places[m.InboxKey], keys = len(keys), append(keys, m.InboxKey)
 			}
 		}
+		var fresh []*scheduler.Member
 		sub, called := members[0].Subscription, false
 		err := dd.Inbox.(BatchInbox).OnceAll(ctx, keys, dd.Window, func(ctx context.Context, committed []bool) error {
 			called = true
 			sub.StoreUp()
-			var fresh []*scheduler.Member
 			for _, m := range members {
 				switch {
 				case m.HasResult:
@@ -52,17 +53,31 @@ func (dd *deduplicator) inOneTransaction(next scheduler.BatchCall) scheduler.Bat
 			defer cancel()
 			return explain(ctx, next(ctx, fresh))
 		})
+		if errors.Is(err, ErrUnavailable) || errors.Is(err, ErrInFlight) {
+			for _, m := range fresh {
+				m.HasResult, m.InDoubt = false, false // its statements failed with the transaction
+			}
+			for _, m := range members {
+				if !m.HasResult {
+					m.SetResult(waitForInbox(m.Delivery, err, called))
+				}
+			}
+			return nil
+		}
+		// One statement that fails makes all later ones fail too.
+		if refused := slices.DeleteFunc(fresh, func(m *scheduler.Member) bool { return !isDatabaseError(m.Err) }); len(refused) > 1 {
+			for _, m := range refused {
+				m.InDoubt = true
+			}
+		}
 		if errors.Is(err, scheduler.ErrSomeFailed) {
 			return scheduler.ErrUndone
 		}
-		if !errors.Is(err, ErrUnavailable) && !errors.Is(err, ErrInFlight) {
-			return err
-		}
-		for _, m := range members {
-			if !m.HasResult {
-				m.SetResult(waitForInbox(m.Delivery, err, called))
-			}
-		}
-		return nil
+		return err
 	}
+}
+
+func isDatabaseError(err error) bool {
+	var server interface{ SQLState() string }
+	return errors.As(err, &server)
 }
