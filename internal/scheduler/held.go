@@ -26,9 +26,10 @@ type held struct {
 	key           string    // in an ordered queue
 	arrived       time.Time // there
 	keyErr        error
-	// Under a rate, limited says that limitKey has been read, and reserved that the call has its start.
-	limitKey          string
-	limited, reserved bool
+	// Under a rate, limited says that limitKey has been read, and reserved is the start that the call has been given.
+	limitKey string
+	limited  bool
+	reserved time.Time
 	// ended, if set, is closed once the delivery has been settled or left.
 	ended chan struct{}
 

@@ -5,6 +5,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -15,6 +16,9 @@ const (
 	// turns. A key's messages wait in the window meanwhile, so for them it is short.
 	queueHorizon = 10 * time.Second
 	keyHorizon   = 250 * time.Millisecond
+
+	// A call has this long, and what is left of the slack, to get from its slot to the middleware.
+	entryTime = 25 * time.Millisecond
 
 	reserveTimeout = 2 * time.Second
 	reservePause   = 250 * time.Millisecond
@@ -44,8 +48,8 @@ func (l *Limit) Middleware() message.HandlerMiddleware {
 		h, isHeld := d.settler.(*held)
 		switch {
 		case d.standInOf != nil:
-		case isHeld && h.reserved:
-			h.reserved = false
+		case isHeld && time.Since(h.reserved) <= l.Slack+entryTime:
+			h.reserved = time.Time{}
 		case isHeld && !h.limited && h.consumer != nil: // it was fetched before the limit was known
 			if err := h.readLimitKey(l); err != nil {
 				return nil, err
@@ -66,23 +70,54 @@ func (l *Limit) Middleware() message.HandlerMiddleware {
 
 var errNotLimitedYet = errors.New("its subscription has only now learnt of its rate")
 
-// await waits in the slot, for a retry at once, a suspect, or another subscriber's message.
+// await is for a retry at once, a suspect, a call that is late, or another subscriber's message.
 func (l *Limit) await(d *Delivery, msg *message.Message) error {
-	ctx, sub, key := msg.Context(), d.Subscription, ""
+	defer func(began time.Time) { d.throttled += time.Since(began) }(time.Now())
+	ctx, cancel := context.WithCancel(msg.Context())
+	defer cancel()
+	key, horizon, sleep := "", queueHorizon, Sleep
 	if l.Key != nil {
 		key = l.Key(d, msg)
 	}
-	defer func(began time.Time) { d.throttled += time.Since(began) }(time.Now())
-	for {
-		grants, err := l.reserve(ctx, sub, queueHorizon, map[string]int{key: 1})
-		grant := grants[key]
-		if grant.Count > 0 {
-			return Sleep(ctx, grant.First)
+	if h, isHeld := d.settler.(*held); isHeld {
+		defer context.AfterFunc(h.session.scheduler.fetchCtx, cancel)()
+		if l.Key != nil && h.consumer != nil { // it comes before its key's later messages, and holds up no other key
+			horizon, sleep = 2*keyHorizon, h.sleepOutsideSlot
 		}
-		if Sleep(ctx, max(grant.First-queueHorizon, reservePause)) != nil {
+	}
+	if deadline, has := ctx.Deadline(); has { // half the time is kept for the call
+		ctx, cancel = context.WithTimeout(ctx, time.Until(deadline)/2)
+		defer cancel()
+	}
+	for {
+		if deadline, has := ctx.Deadline(); has { // a start that cannot be awaited would be lost to all
+			horizon = max(0, min(horizon, time.Until(deadline)-time.Millisecond))
+		}
+		grants, err := l.reserve(ctx, d.Subscription, horizon, map[string]int{key: 1})
+		switch grant := grants[key]; {
+		case grant.Count > 0 && grant.First <= 0:
+			return nil
+		case grant.Count > 0:
+			return Sleep(ctx, grant.First)
+		case sleep(ctx, max(grant.First-horizon+jitter(horizon), reservePause)) != nil:
 			return fmt.Errorf("the rate allowed no start in time: %w", cmp.Or(err, ctx.Err()))
 		}
 	}
+}
+
+// jitter delays a request for a start, so that the instance nearest to the store does not get every one.
+func jitter(horizon time.Duration) time.Duration { return rand.N(horizon/4 + 1) }
+
+func (h *held) sleepOutsideSlot(ctx context.Context, d time.Duration) error {
+	s := h.session.scheduler
+	s.update(func() {
+		s.freeSlot(h)
+		s.markAwaitingAck(h, time.Now())
+	})
+	if err := Sleep(ctx, d); err != nil {
+		return err
+	}
+	return h.takeSlotAgain()
 }
 
 func (l *Limit) reserve(ctx context.Context, sub *Subscription, horizon time.Duration, wanted map[string]int) (map[string]Grant, error) {

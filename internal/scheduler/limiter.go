@@ -107,8 +107,8 @@ func (l *limiter) takeDue() *held {
 			continue
 		}
 		h := b.waiting[0]
+		h.reserved, h.throttled = b.starts[0], time.Since(h.awaitingAck)
 		b.waiting[0], b.waiting, b.starts = nil, b.waiting[1:], b.starts[1:]
-		h.reserved, h.throttled = true, time.Since(h.awaitingAck)
 		l.scheduler.unmarkAwaitingAck(h)
 		l.noteIfDue(b)
 		return h
@@ -137,7 +137,7 @@ func (l *limiter) admit(h *held) bool {
 	s, b := l.scheduler, l.bucket(h.limitKey)
 	switch {
 	case l.holdsLine():
-		if b.starts, h.reserved = b.starts[1:], true; !l.heldSince.IsZero() {
+		if b.starts, h.reserved = b.starts[1:], b.starts[0]; !l.heldSince.IsZero() {
 			h.throttled, l.heldSince = time.Since(l.heldSince), time.Time{}
 		}
 		h.limited = true
@@ -145,6 +145,7 @@ func (l *limiter) admit(h *held) bool {
 	case time.Now().Before(b.askAt):
 		l.sendAway(b, h)
 	default:
+		b.starts = b.starts[:min(len(b.starts), len(b.waiting))] // any more are left from before a pause, with no timer
 		s.started[h], b.waiting = struct{}{}, append(b.waiting, h)
 		s.markAwaitingAck(h, time.Now())
 		l.lacking[b] = struct{}{}
@@ -176,14 +177,13 @@ func (l *limiter) dispatch() {
 	}
 	wanted, horizon := l.wanted()
 	if len(wanted) == 0 {
-		l.unasked = 0
 		return
 	}
 	l.reserving = true
 	go func() {
 		grants, err := l.reserve(s.fetchCtx, s.sub, horizon, wanted)
 		if err != nil {
-			_ = Sleep(s.fetchCtx, reservePause)
+			_ = Sleep(s.handlerCtx, reservePause)
 		}
 		s.update(func() {
 			if l.reserving = false; err == nil {
@@ -247,8 +247,9 @@ func (l *limiter) overRate(b *bucket, askAt time.Time) {
 		return
 	}
 	l.released = len(b.starts) == 0 && time.Until(askAt) > releaseIfNextAfter
+	b.askAt = askAt.Add(jitter(queueHorizon))
 	s.applyFlow()
-	time.AfterFunc(time.Until(askAt), func() {
+	time.AfterFunc(time.Until(b.askAt), func() {
 		s.update(func() {
 			l.released = false
 			s.applyFlow()
@@ -257,6 +258,7 @@ func (l *limiter) overRate(b *bucket, askAt time.Time) {
 }
 
 func (l *limiter) emptyBuckets(take func(*held)) {
+	l.unasked = 0
 	for _, b := range l.buckets {
 		for _, h := range slices.Backward(b.waiting) {
 			take(h)

@@ -89,7 +89,8 @@ func New(config Config) (message.HandlerMiddleware, error) {
 		keys, requests := make([]string, 0, len(wanted)), make([]Request, 0, len(wanted))
 		for key, n := range wanted {
 			keys = append(keys, key)
-			requests = append(requests, Request{Key: digest.Of(nil, queue, key), Count: n, Interval: interval, Burst: atOnce, Horizon: horizon})
+			// A rate that has been raised must not wait for what was taken at the old one.
+			requests = append(requests, Request{Key: digest.Of(nil, queue, key, interval.String()), Count: n, Interval: interval, Burst: atOnce, Horizon: horizon})
 		}
 		answers, err := store.Reserve(ctx, requests)
 		if err != nil || len(answers) != len(keys) {
@@ -122,7 +123,7 @@ func (c *Config) UnmarshalJSON(data []byte) error { return setting.FromJSON(data
 func (c *Config) UnmarshalYAML(decode func(any) error) error {
 	var text struct {
 		Rate  setting.Scalar
-		Burst int
+		Burst setting.Optional[int]
 		Key   Key
 	}
 	if decode(&text.Rate) != nil {
@@ -134,6 +135,6 @@ func (c *Config) UnmarshalYAML(decode func(any) error) error {
 	if err := rate.UnmarshalText([]byte(text.Rate)); err != nil {
 		return err
 	}
-	*c = Config{Rate: rate, Burst: text.Burst, Key: text.Key}.Or(*c)
+	*c = Config{Rate: rate, Burst: text.Burst.Get(0), Key: text.Key}.Or(*c)
 	return nil
 }

@@ -12,7 +12,7 @@ import (
 func TestARateIsReadAsPeopleTypeIt(t *testing.T) {
 	for text, want := range map[string]string{
 		"50/s": "50/s", " 50 / Second ": "50/s", "50 per sec": "50/s", "1,000/min": "1000/m", "10_000/hour": "10000/h",
-		"10 per 5 minutes": "10/5m", "0.5/s": "0.5/s", "100/day": "100/24h", "5/100ms": "5/100ms", "off": "none", "0": "none", "": "",
+		"10 per\u00a05 minutes": "10/5m", "0.5/s": "0.5/s", "100/day": "100/24h", "5/100ms": "5/100ms", "off": "none", "0": "none", "": "",
 	} {
 		var rate, again Rate
 		require.NoError(t, rate.UnmarshalText([]byte(text)), text)
@@ -23,15 +23,16 @@ func TestARateIsReadAsPeopleTypeIt(t *testing.T) {
 	for _, text := range []string{"50", "fast", "0/s", "-1/s", "1,5/s", "50/", "50/0s", "50/fortnight"} {
 		assert.ErrorContains(t, new(Rate).UnmarshalText([]byte(text)), "such as 50/s", text)
 	}
+	assert.ErrorContains(t, new(Rate).UnmarshalText([]byte("1.000/h")), "thousands with no dot")
 }
 
 func TestAConfigIsReadOverWhatIsSetAndInherits(t *testing.T) {
 	parent := Config{Rate: Per(100, time.Second), Burst: 50, Key: ByRoutingKey}
 	for text, want := range map[string]Config{
-		`"5/s"`:                                 {Rate: Per(5, time.Second), Key: ByRoutingKey},
-		`"off"`:                                 {Rate: Unlimited, Key: ByRoutingKey},
-		`{"burst": 7, "key": "Header: tenant"}`: {Rate: parent.Rate, Burst: 7, Key: ByHeader("tenant")},
-		`{"rate": "1/m", "key": "none"}`:        {Rate: Per(1, time.Minute), Key: NoKey},
+		`"5/s"`: {Rate: Per(5, time.Second), Key: ByRoutingKey},
+		`"off"`: {Rate: Unlimited, Key: ByRoutingKey},
+		`{"burst": "7", "key": "Header: tenant"}`: {Rate: parent.Rate, Burst: 7, Key: ByHeader("tenant")},
+		`{"rate": "1/m", "key": "none"}`:          {Rate: Per(1, time.Minute), Key: NoKey},
 	} {
 		got := parent
 		require.NoError(t, json.Unmarshal([]byte(text), &got), text)

@@ -68,9 +68,12 @@ func (r Rate) MarshalText() ([]byte, error) { return []byte(r.String()), nil }
 // A comma counts only before three digits, as it may otherwise be a decimal one.
 var rateText = regexp.MustCompile(`^(\d{1,3}(?:[,_]\d{3})+|\d*\.?\d+)\s*(?:/|per\b)\s*(\S.*)$`)
 
+// In much of the world 1.000 is a thousand.
+var ambiguousCount = regexp.MustCompile(`^[1-9]\d{0,2}\.\d{3}$`)
+
 // UnmarshalText reads 50/s, 1000/min, 10 per 5 minutes, 0.5/s or none. Spaces and letter case don't matter. Blank text is unset.
 func (r *Rate) UnmarshalText(text []byte) error {
-	plain := strings.ToLower(strings.TrimSpace(string(text)))
+	plain := strings.Join(strings.Fields(strings.ToLower(string(text))), " ")
 	parts := rateText.FindStringSubmatch(plain)
 	switch {
 	case plain == "":
@@ -79,6 +82,8 @@ func (r *Rate) UnmarshalText(text []byte) error {
 	case setting.IsOff(plain) || plain == "unlimited":
 		*r = Unlimited
 		return nil
+	case parts != nil && ambiguousCount.MatchString(parts[1]):
+		return fmt.Errorf("the dot in %.40q may be a decimal one or not; write thousands with no dot, such as 1500/h, or a whole number in a longer period, such as 3/2h", text)
 	case parts != nil:
 		count, _ := strconv.ParseFloat(strings.NewReplacer(",", "", "_", "").Replace(parts[1]), 64)
 		if unit := parts[2][0]; unit >= 'a' && unit <= 'z' {

@@ -1,9 +1,11 @@
 package limit_test
 
 import (
+	"context"
 	"testing"
 	"time"
 
+	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
@@ -32,4 +34,20 @@ func TestAStoreGrantsTheBurstAndThenOneStartInEachInterval(t *testing.T) {
 		})
 	}
 	assert.Equal(t, 5*time.Hour, rdb.PTTL(t.Context(), prefix+"a").Val().Round(time.Hour), "a key expires once it has saved its burst up again")
+}
+
+func TestARaisedRateDoesNotWaitForTheOldOne(t *testing.T) {
+	options, err := redis.ParseURL(testenv.RedisURL(t))
+	require.NoError(t, err)
+	rdb := redis.NewClient(options)
+	defer rdb.Close()
+	store := redislimit.New(rdb).WithPrefix(testenv.Name(t))
+	for _, rate := range []limit.Rate{limit.Per(1, time.Hour), limit.Per(50, time.Second)} {
+		limited, err := limit.New(limit.Config{Rate: rate, Store: store})
+		require.NoError(t, err)
+		ctx, cancel := context.WithTimeout(t.Context(), 10*time.Second)
+		defer cancel()
+		_, err = limited(message.PassthroughHandler)(message.NewMessageWithContext(ctx, "id", nil))
+		require.NoError(t, err, rate)
+	}
 }
