@@ -40,6 +40,7 @@ type Message struct {
 
 	stored    amqp091.Delivery
 	ticket    string // its place in its key's order
+	schedule  string // by which it can be cancelled
 	delayed   bool   // a delayed publish that lost its way
 	routeOnly bool   // only its route says which queue failed it
 }
@@ -51,7 +52,7 @@ func decode(d amqp091.Delivery) Message {
 		ID: p.ID, UUID: p.UUID, Queue: p.Queue, Output: p.Output, Reason: p.Reason, Handler: p.Handler, Topic: p.Topic,
 		Retries: p.Retries, History: p.History, FirstFailed: p.FirstFailed, LastFailed: p.LastFailed, Parked: p.Parked,
 		Exchange: p.Exchange, RoutingKey: p.RoutingKey, Publishing: p.Publishing, stored: d, delayed: p.Delayed, routeOnly: p.RouteOnly,
-		OrderKey: p.OrderKey, ticket: p.Ticket,
+		OrderKey: p.OrderKey, ticket: p.Ticket, schedule: p.Schedule,
 	}
 }
 

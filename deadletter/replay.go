@@ -201,14 +201,10 @@ func (r *replay) copyOf(m *Message) (confirm.Message, error) {
 	}
 	record := delivery.Record{Queue: cmp.Or(r.options.To, m.Queue), Replayed: time.Now()}
 	if record.Queue == m.Queue {
-		record.OrderKey, record.Ticket = m.OrderKey, m.ticket
+		record.OrderKey, record.Ticket, record.Schedule = m.OrderKey, m.ticket, m.schedule
 	}
-	out.Publishing = wire.Copy(m.original(), record)
-	if wire.Check(out.Publishing, budget) == nil {
-		return out, nil
-	}
-	out.Publishing = wire.Bare(m.original())
-	return out, wire.Check(out.Publishing, budget)
+	out.Publishing, err = wire.CopyWithin(budget, m.original(), record)
+	return out, err
 }
 
 // send outlives ctx for a moment, to hear the fate of what is in flight.

@@ -34,10 +34,10 @@ func (c Config) withDefaults() Config {
 
 // Outcomes is a prometheus.Collector of what a pond reports to [Outcomes.OnOutcome].
 type Outcomes struct {
-	config             Config
-	outcomes, replays  *prometheus.CounterVec
-	duration, lateness *prometheus.HistogramVec
-	paused             *prometheus.GaugeVec
+	config                        Config
+	outcomes, replays, throttled  *prometheus.CounterVec
+	duration, lateness, batchSize *prometheus.HistogramVec
+	paused                        *prometheus.GaugeVec
 
 	mu       sync.RWMutex
 	series   map[pair]*series
@@ -64,6 +64,13 @@ func New(config Config) *Outcomes {
 			Name: "millpond_retry_lateness_seconds", Help: "Time from when a waiting message was due to when its handler started.",
 			Buckets: []float64{.01, .05, .25, 1, 5, 30, 60, 300, 1800},
 		}, labels),
+		batchSize: prometheus.NewHistogramVec(prometheus.HistogramOpts{
+			Name: "millpond_batch_size", Help: "For each message of a batch handler, the size of the call that it was in.",
+			Buckets: []float64{1, 2, 5, 10, 25, 50, 100, 250, 1000},
+		}, labels),
+		throttled: prometheus.NewCounterVec(prometheus.CounterOpts{
+			Name: "millpond_throttled_seconds_total", Help: "Time for which a rate limit has kept calls from a free slot.",
+		}, labels),
 		paused: prometheus.NewGaugeVec(prometheus.GaugeOpts{
 			Name: "millpond_handler_paused", Help: "1 while the handler's brake is engaged or its dedup store is down.",
 		}, []string{"handler"}),
@@ -86,6 +93,12 @@ func (o *Outcomes) OnOutcome(outcome delivery.Outcome) {
 	s := o.seriesOf(pair{outcome.Handler, o.config.QueueLabel(outcome.Queue)})
 	if counter, known := s.outcomes[outcome.Kind]; known {
 		counter.Inc()
+	}
+	if outcome.Batch > 0 {
+		s.batchSize().Observe(float64(outcome.Batch))
+	}
+	if outcome.Throttled > 0 {
+		s.throttled().Add(outcome.Throttled.Seconds())
 	}
 	if outcome.Replayed {
 		s.replays.Inc()
@@ -114,5 +127,5 @@ func (o *Outcomes) Collect(metrics chan<- prometheus.Metric) {
 }
 
 func (o *Outcomes) vectors() []prometheus.Collector {
-	return []prometheus.Collector{o.outcomes, o.replays, o.duration, o.lateness, o.paused}
+	return []prometheus.Collector{o.outcomes, o.replays, o.duration, o.lateness, o.batchSize, o.throttled, o.paused}
 }

@@ -1,6 +1,7 @@
 package metrics_test
 
 import (
+	"context"
 	"errors"
 	"fmt"
 	"strings"
@@ -19,9 +20,11 @@ import (
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/metrics"
+	"github.com/millpond-go/millpond/middleware/batch"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/dedup/redisstore"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/limit"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
@@ -134,6 +137,17 @@ func TestAHandlerIsPausedUntilItsStoreIsUpAndItsBrakeReleased(t *testing.T) {
 	assert.Subset(t, scrape(t, outcomes), map[string]float64{"handler_paused handler": 0}, "an outage ends with its subscription")
 }
 
+func TestBatchesAndRatesAreMeasured(t *testing.T) {
+	t.Parallel()
+	outcomes := metrics.New(metrics.Config{})
+	r := rig.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome, Default: millpond.Policy{Limit: limit.Config{Rate: limit.Per(4, time.Second)}}})
+	r.Queue = "q"
+	r.Handle(1, batch.Handler(batch.Config{Size: 3, Wait: time.Minute}, func(context.Context, []*message.Message) error { return nil }))
+	r.Send("q", "a", "b", "c")
+	awaitSeries(t, outcomes, map[string]float64{"batch_size handler q": 3})
+	assert.Positive(t, scrape(t, outcomes)["throttled_seconds_total handler q"])
+}
+
 func TestLabelsStayBounded(t *testing.T) {
 	t.Parallel()
 	outcomes := metrics.New(metrics.Config{MaxPairs: 3})
@@ -152,7 +166,7 @@ func TestLabelsStayBounded(t *testing.T) {
 
 	series := scrape(t, outcomes)
 	assert.Subset(t, series, map[string]float64{"outcomes_total h handled amq.gen": 50, "outcomes_total other handled other": 49})
-	assert.LessOrEqual(t, len(series), 4*18, "three pairs and the overflow")
+	assert.LessOrEqual(t, len(series), 4*19, "three pairs and the overflow")
 }
 
 func TestAHandledMessageAllocatesNothing(t *testing.T) {

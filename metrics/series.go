@@ -2,6 +2,7 @@ package metrics
 
 import (
 	"strings"
+	"sync"
 
 	"github.com/prometheus/client_golang/prometheus"
 
@@ -13,7 +14,7 @@ const overflow = "other"
 var kinds = []delivery.Kind{
 	delivery.Handled, delivery.Retried, delivery.Snoozed, delivery.PutOff, delivery.Duplicate,
 	delivery.Parked, delivery.Discarded, delivery.Rejected, delivery.Requeued, delivery.Interrupted,
-	delivery.OutputParked, delivery.Cancelled, delivery.Blocked, delivery.OrderLost,
+	delivery.OutputParked, delivery.Cancelled, delivery.Blocked, delivery.Limited, delivery.OrderLost,
 }
 
 type pair struct{ handler, queue string }
@@ -23,6 +24,9 @@ type series struct {
 	outcomes           map[delivery.Kind]prometheus.Counter
 	replays            prometheus.Counter
 	duration, lateness prometheus.Observer
+	// Most handlers have neither batches nor a rate, so these appear when they are first used.
+	batchSize func() prometheus.Observer
+	throttled func() prometheus.Counter
 }
 
 func (o *Outcomes) seriesOf(p pair) *series {
@@ -57,6 +61,9 @@ func (o *Outcomes) newSeries(handler, queue string) *series {
 		replays:  o.replays.WithLabelValues(handler, queue),
 		duration: o.duration.WithLabelValues(handler, queue),
 		lateness: o.lateness.WithLabelValues(handler, queue),
+
+		batchSize: sync.OnceValue(func() prometheus.Observer { return o.batchSize.WithLabelValues(handler, queue) }),
+		throttled: sync.OnceValue(func() prometheus.Counter { return o.throttled.WithLabelValues(handler, queue) }),
 	}
 	for _, kind := range kinds {
 		s.outcomes[kind] = o.outcomes.WithLabelValues(handler, queue, string(kind))

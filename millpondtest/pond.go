@@ -131,7 +131,7 @@ func (p *Pond) Replay(queue string) {
 	p.mu.Unlock()
 	for _, m := range parked {
 		if !m.isOutput {
-			record := delivery.Record{Queue: queue, Replayed: time.Now(), OrderKey: m.OrderKey, Ticket: m.Ticket}
+			record := delivery.Record{Queue: queue, Replayed: time.Now(), OrderKey: m.OrderKey, Ticket: m.Ticket, Schedule: m.Schedule}
 			m.stored.msg = scheduler.WithRecord(clone(m.Message), record)
 			p.push(q, m.stored)
 		} else if p.route(m.stored) != nil {

@@ -36,13 +36,16 @@ func dashboards(t *testing.T, config deadletter.Config, queue string) (page, ser
 	defer ui.Close()
 	registry := prometheus.NewRegistry()
 	registry.MustRegister(metrics.NewDepths(client, metrics.DepthConfig{Queues: []string{queue}, Timeout: rig.Patience}))
-	get := func(handler http.Handler) string {
+	get := func(handler http.Handler, query string) string {
 		response := httptest.NewRecorder()
-		handler.ServeHTTP(response, httptest.NewRequest(http.MethodGet, "http://localhost/", nil))
+		handler.ServeHTTP(response, httptest.NewRequest(http.MethodGet, "http://localhost/"+query, nil))
 		return response.Body.String()
 	}
-	series = get(promhttp.HandlerFor(registry, promhttp.HandlerOpts{}))
-	require.Eventually(t, func() bool { page = get(ui); return !strings.Contains(page, "has not answered") }, rig.Patience, rig.Tick)
+	series = get(promhttp.HandlerFor(registry, promhttp.HandlerOpts{}), "")
+	require.Eventually(t, func() bool {
+		page = get(ui, "") + get(ui, "?queue="+url.QueryEscape(queue))
+		return strings.Contains(page, "Waiting to retry")
+	}, rig.Patience, rig.Tick)
 	return page, series
 }
 
@@ -153,7 +156,7 @@ func TestOnABrokerWithNoStatisticsAndNoTransientQueues(t *testing.T) {
 		assert.Contains(t, out, `"orders.dlq" is not answering`)
 		for _, config := range []deadletter.Config{config, {URL: config.URL}} {
 			page, series := dashboards(t, config, "orders")
-			assert.Contains(t, page, "The DLQ is not answering")
+			assert.Contains(t, page, "Not answering")
 			assert.NotContains(t, page, "Nothing parked")
 			assert.Contains(t, series, `millpond_depth_up{queue="orders"} 0`)
 			assert.NotContains(t, series, "millpond_parked_messages")

@@ -39,7 +39,11 @@ func (t *Table) Park(ctx context.Context, d *delivery.Delivery, record delivery.
 	queue := d.Subscription.Queue
 	var once pgtype.Text
 	if once.Valid = msg.UUID != ""; once.Valid {
-		once.String = archive.Fingerprint(wire.Publishing(original), queue, msg.UUID, original.Exchange, original.RoutingKey)
+		fields := []string{queue, msg.UUID, original.Exchange, original.RoutingKey}
+		if record.Ticket != "" { // a replay needs every place in its key's order
+			fields = append(fields, record.Ticket)
+		}
+		once.String = archive.Fingerprint(wire.Publishing(original), fields...)
 	}
 	values, err := row(queue, archive.Delivery("", queue, wire.Copy(original, record)), once)
 	if err == nil {
