@@ -1,5 +1,5 @@
 .DEFAULT_GOAL := help
-.PHONY: help demo test lint bench chaos fuzz
+.PHONY: help demo check test lint bench chaos fuzz
 
 FUZZTIME ?= 10s
 WITH_SERVERS := MILLPOND_REQUIRE_SERVERS=1 scripts/servers run --
@@ -12,6 +12,10 @@ help: ## Show this list
 
 demo: ## Watch a retry, a duplicate and a parked message
 	@scripts/demo
+
+check: ## Vet, and run the tests that need no server, in under a minute
+	@go vet ./...
+	@env -u AMQP_URL -u REDIS_URL -u POSTGRES_URL -u MILLPOND_REQUIRE_SERVERS go test -short ./...
 
 test: ## Run every test with -race on real servers; a skip fails (PKG=./topology RUN=TestName)
 	@$(WITH_SERVERS) scripts/test $(PKG)
