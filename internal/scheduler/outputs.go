@@ -66,7 +66,7 @@ func (d *Delivery) markOutputs(messages []*message.Message) {
 		state.topic = strconv.Quote(message.PublishTopicFromCtx(d.msg.Context()))
 		repeats := map[string]int{}
 		for _, msg := range messages {
-			cause := digest.Of(msg.Payload, appendContent([]string{d.Subscription.Queue, d.InputIdentity()}, msg, nil)...)
+			cause := d.causeOf(msg)
 			stamp := cause + "." + strconv.Itoa(repeats[cause])
 			repeats[cause]++
 			setStamp(msg, stamp)
@@ -77,6 +77,16 @@ func (d *Delivery) markOutputs(messages []*message.Message) {
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	d.outputs = state
+}
+
+// causeOf is part of stored dedup keys. For an output with no header but its type and correlation
+// ID, it is the digest of format version 1, whose third field is empty.
+func (d *Delivery) causeOf(output *message.Message) string {
+	const typeKey = "name"
+	rest := &message.Message{Metadata: maps.Clone(output.Metadata)}
+	delete(rest.Metadata, typeKey)
+	fields := []string{d.Subscription.Queue, d.InputIdentity(), "", output.Metadata[typeKey]}
+	return digest.Of(output.Payload, appendContent(fields, rest, nil)...)
 }
 
 // setStamp gives msg metadata of its own, which a handler may have shared among its messages.

@@ -38,6 +38,24 @@ func TestStoredKeysStillMatchUnderByContent(t *testing.T) {
 	}
 }
 
+// The key of an output has its cause stamp, so both releases must stamp it alike.
+func TestTheOutputOfARerunMatchesTheFirstReleasesUnderByContent(t *testing.T) {
+	d := newDeployment(t)
+	old := d.start(first, "-queue=receipts", "-store=redis")
+	oldUpstream := d.start(first, "-outputs=receipts", "-store=postgres")
+	d.send(order("a"))
+	old.await("handled", 1)
+	oldUpstream.stop()
+	old.stop()
+	d.query("DELETE FROM millpond_dedup") // as if it had crashed before the commit
+
+	current := d.start(today, "-queue=receipts", "-store=redis", byContent)
+	d.start(today, "-outputs=receipts", "-store=postgres", byContent)
+	d.send(order("a"))
+	current.await("duplicate", 1)
+	assert.Empty(t, current.seen("call"))
+}
+
 func TestTheInboxSendsTheOutputsThatWereLeftUnsent(t *testing.T) {
 	d := newDeployment(t)
 	const unsent = "SELECT key FROM millpond_inbox WHERE outputs IS NOT NULL"
