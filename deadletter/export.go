@@ -10,7 +10,7 @@ import (
 	"github.com/millpond-go/millpond/internal/archive"
 )
 
-// MarshalJSON writes the message as one line of an export file; docs/operating.md describes it.
+// MarshalJSON writes the message as one line of an export file; docs/formats.md describes it.
 func (m Message) MarshalJSON() ([]byte, error) {
 	line, err := m.line()
 	if err != nil {

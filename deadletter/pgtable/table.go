@@ -19,7 +19,7 @@ import (
 // DefaultName is the table's name unless [Config] gives another.
 const DefaultName = "millpond_dead_letters"
 
-// The table is a stored format; docs/operating.md describes it.
+// The table is a stored format; docs/formats.md describes it.
 const createSQL = `CREATE TABLE IF NOT EXISTS {table} (
 	seq          bigint GENERATED ALWAYS AS IDENTITY PRIMARY KEY,
 	queue        text NOT NULL,

@@ -1,5 +1,5 @@
 // Package archive is the lossless JSON form of an AMQP message, in export files and in the
-// dead-letter table. It is a stored format; docs/operating.md describes it.
+// dead-letter table. It is a stored format; docs/formats.md describes it.
 package archive
 
 import (
