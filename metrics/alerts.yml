@@ -52,7 +52,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: "{{ $labels.handler }} has stopped taking messages"
-          description: "Its dedup store is down, or its brake is engaged, by failures or by hand. The log says which."
+          description: "Its dedup, order or rate store is down, or its brake is engaged, by failures or by hand. The log says which."
 
       - alert: MillpondKeyBlocked
         expr: max by (queue) (millpond_oldest_blocked_key_age_seconds) > 1800

@@ -72,7 +72,7 @@ func New(config Config) *Outcomes {
 			Name: "millpond_throttled_seconds_total", Help: "Time for which a rate limit has kept calls from a free slot.",
 		}, labels),
 		paused: prometheus.NewGaugeVec(prometheus.GaugeOpts{
-			Name: "millpond_handler_paused", Help: "1 while the handler's brake is engaged or its dedup store is down.",
+			Name: "millpond_handler_paused", Help: "1 while the handler's brake is engaged or one of its stores is down.",
 		}, []string{"handler"}),
 		series:   map[pair]*series{},
 		handlers: map[string]bool{},
@@ -107,7 +107,7 @@ func (o *Outcomes) OnOutcome(outcome delivery.Outcome) {
 	if outcome.Duration > 0 && outcome.Kind != delivery.Duplicate && outcome.Kind != delivery.PutOff && outcome.Kind != delivery.Cancelled {
 		s.duration.Observe(outcome.Duration.Seconds())
 	}
-	if !outcome.Due.IsZero() && outcome.Kind != delivery.Blocked { // which goes back to wait, and starts no handler
+	if !outcome.Due.IsZero() && outcome.Kind != delivery.Blocked && outcome.Kind != delivery.Limited { // which start no handler
 		s.lateness.Observe(max(0, outcome.Started.Sub(outcome.Due).Seconds())) // clocks differ
 	}
 }
