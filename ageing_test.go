@@ -14,6 +14,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
@@ -53,9 +54,9 @@ func assertNoAgeing(t *testing.T, try func() time.Duration) {
 
 func ladderFor(t *testing.T, queue string) topology.Plan {
 	var scheme topology.Scheme
-	route, err := scheme.Route(110*ms, 0, topology.Destination{RoutingKey: queue})
+	route, err := layout.Of(scheme).Route(110*ms, 0, topology.Destination{RoutingKey: queue})
 	require.NoError(t, err)
-	return topology.Join(scheme.Spine(), topology.Plan{Queues: route.Queues})
+	return topology.Join(layout.Of(scheme).Spine(), topology.Plan{Queues: route.Queues})
 }
 
 func dialFor(t *testing.T, url string) *amqp091.Connection {

@@ -23,6 +23,7 @@ import (
 	"go.uber.org/goleak"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -67,9 +68,9 @@ func TestALoginThatMayNotDeclareUsesWhatExists(t *testing.T) {
 	assert.ErrorContains(t, err, "millpond topology export")
 
 	var scheme topology.Scheme
-	route, err := scheme.Route(20*ms, 0, topology.Destination{RoutingKey: r.Queue})
+	route, err := layout.Of(scheme).Route(20*ms, 0, topology.Destination{RoutingKey: r.Queue})
 	require.NoError(t, err)
-	require.NoError(t, topology.Declare(conn, topology.Join(scheme.Plan(r.Queue, []time.Duration{10 * ms, time.Hour}), scheme.Spine(), topology.Plan{Queues: route.Queues})))
+	require.NoError(t, topology.Declare(conn, topology.Join(scheme.Plan(r.Queue, []time.Duration{10 * ms, time.Hour}), layout.Of(scheme).Spine(), topology.Plan{Queues: route.Queues})))
 	r.Handle(1, func(msg *message.Message) error {
 		return []error{errBoom, retry.After(errBoom, 20*ms), errBoom}[retry.Count(msg.Context())]
 	})

@@ -15,6 +15,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -82,7 +83,7 @@ func TestAnUndeliverableDelayedMessageIsHeldAndHoldsUpNoOther(t *testing.T) {
 	require.NoError(t, r.Publisher().Publish(r.Queue, good...))
 
 	r.Await(delivery.Handled, 100)
-	exit := topology.Scheme{}.Exit(topology.Destination{RoutingKey: r.Queue + "-missing"}).Name
+	exit := layout.Of(topology.Scheme{}).Exit(topology.Destination{RoutingKey: r.Queue + "-missing"}).Name
 	awaitHeld(t, r, exit, 100)
 }
 
@@ -149,7 +150,7 @@ func manyDelayed(n int, payload string, d time.Duration) []*message.Message {
 // keyInTheSameLane returns another routing key that shares key's exit queue.
 func keyInTheSameLane(key string) string {
 	exit := func(key string) string {
-		return topology.Scheme{}.Exit(topology.Destination{Exchange: "x", RoutingKey: key}).Name
+		return layout.Of(topology.Scheme{}).Exit(topology.Destination{Exchange: "x", RoutingKey: key}).Name
 	}
 	for i := 0; ; i++ {
 		if other := "unheard." + strconv.Itoa(i); exit(other) == exit(key) {
@@ -206,7 +207,7 @@ func TestADelayedEventThatMayBeUnroutableIsStillHeldForAFullQueue(t *testing.T) 
 	require.NoError(t, testenv.Channel(t, r.URL).QueueBind(r.Queue, "", "amq.fanout", false, nil))
 	require.NoError(t, lenientPublisher(t, r).Publish("amq.fanout", manyDelayed(3, "precious", 10*ms)...))
 
-	awaitHeld(t, r, topology.Scheme{}.Exit(topology.Destination{Exchange: "amq.fanout", AllowUnroutable: true}).Name, 3)
+	awaitHeld(t, r, layout.Of(topology.Scheme{}).Exit(topology.Destination{Exchange: "amq.fanout", AllowUnroutable: true}).Name, 3)
 }
 
 func TestADelayedEventThatMayBeUnroutableFindsAnExchangeThatWasDeclaredAnew(t *testing.T) {

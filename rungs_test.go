@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -35,12 +36,12 @@ func TestRetriesUseSharedRungsWhenTheBrokerRefusesTheirOwn(t *testing.T) {
 			config := millpond.Config{AMQP: rig.QueueConfig(testenv.AMQPURL(t), "classic"), Default: withSteps(10 * ms)}
 			url := config.AMQP.Connection.AmqpURI
 			var scheme topology.Scheme
-			route, err := scheme.Route(delay, 0, topology.Destination{RoutingKey: "work"})
+			route, err := layout.Of(scheme).Route(delay, 0, topology.Destination{RoutingKey: "work"})
 			require.NoError(t, err)
 			conn, err := amqp091.Dial(url)
 			require.NoError(t, err)
 			defer conn.Close()
-			require.NoError(t, topology.Declare(conn, topology.Join(scheme.Spine(), topology.Plan{Queues: route.Queues})))
+			require.NoError(t, topology.Declare(conn, topology.Join(layout.Of(scheme).Spine(), topology.Plan{Queues: route.Queues})))
 
 			r := rig.New(t, config)
 			r.Queue = "work"

@@ -15,6 +15,7 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -136,7 +137,7 @@ func TestLongNamesAndACustomSchemeWork(t *testing.T) {
 	t.Parallel()
 	scheme := topology.Scheme{TierName: "wait.{delay}.{queue}", DLQName: "{queue}_error"}
 	r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(testenv.AMQPURL(t), "classic"), Scheme: scheme, Default: withSteps(10*ms, time.Hour)})
-	r.Queue += strings.Repeat("é", (topology.MaxName-len(r.Queue))/2)
+	r.Queue += strings.Repeat("é", (queuespec.MaxName-len(r.Queue))/2)
 	r.Handle(1, func(msg *message.Message) error {
 		return []error{errBoom, retry.After(errBoom, 20*ms), errBoom}[retry.Count(msg.Context())]
 	})

@@ -18,6 +18,7 @@ import (
 	"github.com/redis/go-redis/v9"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -63,12 +64,12 @@ func (s servers) newPostgres(pool int32) *pgxpool.Pool {
 func newQueue(delays ...time.Duration) (name string, remove func()) {
 	name = "bench-" + rand.Text()[:8]
 	plan := topology.Join(topology.Plan{Queues: []topology.Queue{{Name: name, Arguments: quorumType}}}, scheme.Plan(name, delays),
-		topology.Plan{Queues: []topology.Queue{scheme.OrderCommands(name)}})
+		topology.Plan{Queues: []topology.Queue{layout.Of(scheme).OrderCommands(name)}})
 	check(topology.Declare(admin(), plan))
 	return name, func() {
 		ch := must(admin().Channel())
 		defer ch.Close()
-		for _, queue := range slices.Concat(plan.Queues, scheme.Rungs(name, 0)) {
+		for _, queue := range slices.Concat(plan.Queues, layout.Of(scheme).Rungs(name, 0)) {
 			must(ch.QueueDelete(queue.Name, false, false, false))
 		}
 	}

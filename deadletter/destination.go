@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"github.com/millpond-go/millpond/internal/management"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -34,7 +35,7 @@ func (o ReplayOptions) destination(m *Message) (topology.Destination, error) {
 	switch {
 	case !known:
 		return topology.Destination{}, ErrNoDestination
-	case max(len(to.Exchange), len(to.RoutingKey)) > topology.MaxName:
+	case max(len(to.Exchange), len(to.RoutingKey)) > queuespec.MaxName:
 		return topology.Destination{}, fmt.Errorf("%w, only a name that is too long", ErrNoDestination)
 	}
 	return to, nil

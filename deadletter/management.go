@@ -10,6 +10,7 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/internal/management"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -51,7 +52,7 @@ func workQueues(scheme topology.Scheme, all []management.Queue) map[string]bool 
 	for _, q := range all {
 		if workQueue, _, isTier := asTier(scheme, q); isTier {
 			found[workQueue] = true
-		} else if name, ok := strings.CutPrefix(q.Name, before); ok && len(q.Name) < topology.MaxName {
+		} else if name, ok := strings.CutPrefix(q.Name, before); ok && len(q.Name) < queuespec.MaxName {
 			if name, ok = strings.CutSuffix(name, after); ok && name != "" {
 				found[name] = true
 			}

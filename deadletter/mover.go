@@ -12,6 +12,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/wire"
@@ -49,12 +50,12 @@ type waitingCopy struct {
 	place int // in its page
 }
 
-func (c *waitingCopy) route(scheme topology.Scheme) (topology.Route, error) {
-	left := min(max(time.Until(c.due), topology.Resolution), topology.MaxDelay)
+func (c *waitingCopy) route(scheme topology.Scheme) (layout.Route, error) {
+	left := min(max(time.Until(c.due), layout.Resolution), layout.MaxDelay)
 	if left < time.Second { // too soon to wait for a rung of its own to be declared
-		return scheme.Route(left, c.Priority, topology.Destination{RoutingKey: c.queue})
+		return layout.Of(scheme).Route(left, c.Priority, topology.Destination{RoutingKey: c.queue})
 	}
-	return scheme.RetryRoute(left, c.Priority, c.queue)
+	return layout.Of(scheme).RetryRoute(left, c.Priority, c.queue)
 }
 
 func newMover(client *Client, conn *amqp091.Connection) *mover {
@@ -112,12 +113,12 @@ func (m *mover) move(ctx context.Context, copies []waitingCopy, gone []bool) err
 }
 
 // route declares what the routes need. That takes time, so it then works them out again.
-func (m *mover) route(ctx context.Context, copies []waitingCopy) ([]topology.Route, error) {
-	scheme, routes := m.client.config.Scheme, make([]topology.Route, len(copies))
+func (m *mover) route(ctx context.Context, copies []waitingCopy) ([]layout.Route, error) {
+	scheme, routes := m.client.config.Scheme, make([]layout.Route, len(copies))
 	for {
 		var plan topology.Plan
 		if len(m.declared) == 0 {
-			plan = scheme.Spine()
+			plan = layout.Of(scheme).Spine()
 		}
 		missing := map[string]topology.Queue{}
 		need := func(queues []topology.Queue) {
@@ -162,10 +163,10 @@ func (m *mover) route(ctx context.Context, copies []waitingCopy) ([]topology.Rou
 // shortRungs are those under ten seconds. The time left runs through them all during a scan, and
 // declared together they age together.
 func shortRungs(scheme topology.Scheme, owner rungOwner) []topology.Queue {
-	own := slices.DeleteFunc(scheme.Rungs(owner.queue, owner.priority), func(rung topology.Queue) bool {
+	own := slices.DeleteFunc(layout.Of(scheme).Rungs(owner.queue, owner.priority), func(rung topology.Queue) bool {
 		return delayOf(rung) < time.Second || delayOf(rung) >= 10*time.Second
 	})
-	return slices.Concat(own, scheme.Siblings(100*time.Millisecond, owner.priority), scheme.Siblings(topology.Resolution, owner.priority))
+	return slices.Concat(own, layout.Of(scheme).Siblings(100*time.Millisecond, owner.priority), layout.Of(scheme).Siblings(layout.Resolution, owner.priority))
 }
 
 // made reports whether d is one of its copies.

@@ -12,7 +12,9 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/ticket"
 	"github.com/millpond-go/millpond/topology"
@@ -78,21 +80,21 @@ func (o *Order) ask(ctx context.Context, command ticket.Command) (answer ticket.
 func (o *Order) message(command ticket.Command) confirm.Message {
 	body, _ := json.Marshal(command) // it has nothing that can fail
 	return confirm.Message{
-		RoutingKey: o.client.config.Scheme.OrderCommands(o.queue).Name,
+		RoutingKey: layout.Of(o.client.config.Scheme).OrderCommands(o.queue).Name,
 		Publishing: amqp091.Publishing{ContentType: "application/json", DeliveryMode: amqp091.Persistent, Body: body},
 	}
 }
 
 // checkOwner goes by the command queue, which the owner consumes.
 func (o *Order) checkOwner(ctx context.Context) error {
-	if err := topology.CheckName(o.queue); err != nil {
+	if err := queuespec.CheckName(o.queue); err != nil {
 		return fmt.Errorf("the queue's name is %w", err)
 	}
 	conn, err := o.client.conn(ctx)
 	if err != nil {
 		return err
 	}
-	want := o.client.config.Scheme.OrderCommands(o.queue)
+	want := layout.Of(o.client.config.Scheme).OrderCommands(o.queue)
 	name := want.Name
 	counting, cancel := context.WithTimeout(ctx, recountTimeout)
 	defer cancel()
@@ -142,7 +144,7 @@ func (o *Order) lookUp(ctx context.Context, keys []string) (map[string]BlockedKe
 func (c *Client) giveUpPlaces(ctx context.Context, messages []Message) error {
 	byQueue := map[string]map[string][]string{}
 	for _, m := range messages {
-		if m.ticket == "" || topology.CheckName(m.Queue) != nil {
+		if m.ticket == "" || queuespec.CheckName(m.Queue) != nil {
 			continue
 		}
 		if byQueue[m.Queue] == nil {

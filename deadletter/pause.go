@@ -11,6 +11,7 @@ import (
 
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -53,7 +54,7 @@ func (c *Client) Resume(ctx context.Context, queue string) error {
 
 // changePause makes a change and tells the running instances. An interruption waits a moment for both.
 func (c *Client) changePause(ctx context.Context, queue string, change func(*amqp091.Connection) error) (*amqp091.Connection, error) {
-	if err := topology.CheckName(queue); err != nil {
+	if err := queuespec.CheckName(queue); err != nil {
 		return nil, fmt.Errorf("the queue's name is %w", err)
 	}
 	conn, err := c.conn(ctx)

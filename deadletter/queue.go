@@ -9,6 +9,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -28,7 +29,7 @@ type snapshot struct {
 // begin waits for this process's turn at the queue, and then for other processes to leave.
 func (s *Source) begin(ctx context.Context) (snap snapshot, end func(), err error) {
 	name := s.dlq.Name
-	if err := topology.CheckName(name); err != nil {
+	if err := queuespec.CheckName(name); err != nil {
 		return snap, nil, fmt.Errorf("the queue's name is %w", err)
 	}
 	endTurn, err := s.client.takeTurn(ctx, name)
@@ -111,7 +112,7 @@ func (c *Client) exists(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	if err := topology.CheckName(name); err != nil {
+	if err := queuespec.CheckName(name); err != nil {
 		return fmt.Errorf("the queue's name is %w", err)
 	}
 	err = topology.Exists(conn, topology.Plan{Queues: []topology.Queue{{Name: name}}})

@@ -10,8 +10,10 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/internal/brokerpolicy"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/management"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -47,7 +49,7 @@ type Removal struct {
 // Only the management API's statistics show held messages, and they lag. So it needs them, and
 // watches the queues for twelve seconds first. Removing a shield needs the policymaker tag.
 func (c *Client) Remove(ctx context.Context, queue string, options RemoveOptions) (Removal, error) {
-	switch err := topology.CheckName(queue); {
+	switch err := queuespec.CheckName(queue); {
 	case err != nil:
 		return Removal{}, fmt.Errorf("the queue's name is %w", err)
 	case queue == c.CatchAll():
@@ -151,10 +153,10 @@ func (r *remover) candidates(s *survey) []string {
 	}
 	var others []topology.Queue
 	for _, priority := range s.priorities {
-		others = append(others, scheme.Rungs(queue, priority)...)
+		others = append(others, layout.Of(scheme).Rungs(queue, priority)...)
 	}
 	if _, exists := s.listed[queue]; !exists { // or the shared rungs may have messages on their way to it
-		others = append(others, scheme.Exit(topology.Destination{RoutingKey: queue}), scheme.Exit(topology.Destination{RoutingKey: queue, AllowUnroutable: true}))
+		others = append(others, layout.Of(scheme).Exit(topology.Destination{RoutingKey: queue}), layout.Of(scheme).Exit(topology.Destination{RoutingKey: queue, AllowUnroutable: true}))
 	}
 	for _, other := range append(others, scheme.Suspects(queue), scheme.CrashCounter(queue), scheme.PauseMarker(queue), scheme.DLQ(queue)) {
 		if _, exists := s.listed[other.Name]; exists {

@@ -7,6 +7,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -21,7 +22,7 @@ func TestAMessageThatArrivesAsItsQueueIsDeletedIsParked(t *testing.T) {
 	require.NoError(t, err)
 	ch := testenv.Channel(t, url)
 	require.NoError(t, ch.Confirm(false))
-	exit := scheme.Exit(topology.Destination{RoutingKey: "q"}) // whose TTL of 0 must not beat the consumer
+	exit := layout.Of(scheme).Exit(topology.Destination{RoutingKey: "q"}) // whose TTL of 0 must not beat the consumer
 	exit.Bindings = nil
 
 	for _, queue := range []topology.Queue{scheme.Tier("q", time.Hour, 0), exit} {

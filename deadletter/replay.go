@@ -15,10 +15,10 @@ import (
 
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/header"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
-	"github.com/millpond-go/millpond/topology"
 )
 
 const (
@@ -53,7 +53,7 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 	if err := checkRate(options.Rate); err != nil {
 		return Progress{}, err
 	}
-	if err := topology.CheckName(options.To); err != nil && options.To != "" {
+	if err := queuespec.CheckName(options.To); err != nil && options.To != "" {
 		return Progress{}, fmt.Errorf("the queue to replay to is %w", err)
 	}
 	j := job{filter: filter, onProgress: options.OnProgress}

@@ -16,6 +16,7 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/internal/wire"
@@ -158,9 +159,9 @@ func TestTheCatchAllIsReplayedToEachDestination(t *testing.T) {
 	require.NoError(t, err)
 	defer conn.Close()
 	scheme := topology.Scheme{Prefix: y.queue + "x"}
-	route, err := scheme.Route(topology.Resolution, 0, topology.Destination{Exchange: "amq.direct", RoutingKey: y.queue})
+	route, err := layout.Of(scheme).Route(layout.Resolution, 0, topology.Destination{Exchange: "amq.direct", RoutingKey: y.queue})
 	require.NoError(t, err)
-	require.NoError(t, topology.Declare(conn, topology.Join(scheme.Spine(), topology.Plan{Queues: route.Queues[:1]}))) // no exit
+	require.NoError(t, topology.Declare(conn, topology.Join(layout.Of(scheme).Spine(), topology.Plan{Queues: route.Queues[:1]}))) // no exit
 	require.NoError(t, y.ch.QueueBind(y.queue, y.queue, "amq.direct", false, nil))
 	delayed := wire.Detach(amqp091.Publishing{Body: []byte("due"), Headers: route.Headers}, "amq.direct", y.queue)
 	require.NoError(t, y.ch.Publish(route.Exchange, y.queue, false, false, delayed))

@@ -10,8 +10,10 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/internal/brokerpolicy"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/management"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -112,7 +114,7 @@ func (s QueueStatus) Parked() int { return s.DLQ.Messages + s.Stored }
 // optional queues were missing, so a new one may take up to five minutes to show.
 func (c *Client) Status(ctx context.Context, queues ...string) (Status, error) {
 	for _, queue := range queues {
-		if err := topology.CheckName(queue); err != nil {
+		if err := queuespec.CheckName(queue); err != nil {
 			return Status{}, fmt.Errorf("the queue's name is %w", err)
 		}
 	}
@@ -167,7 +169,7 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 	}
 	names := slices.Sorted(maps.Keys(s.listed))
 	if s.partial && status.CatchAll.Exists { // it is declared with the ladder
-		for _, rung := range s.Scheme.Ladder(0).Queues {
+		for _, rung := range layout.Of(s.Scheme).Ladder(0).Queues {
 			names = append(names, rung.Name)
 		}
 	}
@@ -183,7 +185,7 @@ func (s *survey) run(ctx context.Context, queues []string, ladderPrefix string) 
 
 // isOrdered does not take another queue that happens to have the name for a command queue, where it can tell.
 func (s *survey) isOrdered(ctx context.Context, queue string) bool {
-	commands := s.Scheme.OrderCommands(queue)
+	commands := layout.Of(s.Scheme).OrderCommands(queue)
 	if s.partial {
 		return s.optional(ctx, commands.Name, byAsking).Exists
 	}

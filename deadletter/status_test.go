@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/topology"
@@ -21,7 +22,7 @@ func TestStatus(t *testing.T) {
 	const odd = 77 * time.Minute
 	for _, tier := range []topology.Queue{
 		scheme.Tier(y.queue, time.Hour, 0), scheme.Tier(y.queue, odd, 0), scheme.Tier(y.queue, odd, 9),
-		scheme.Tier("gone", time.Millisecond, 0), scheme.Siblings(time.Hour, 0)[0],
+		scheme.Tier("gone", time.Millisecond, 0), layout.Of(scheme).Siblings(time.Hour, 0)[0],
 	} {
 		y.declare(tier.Name, tier.Arguments)
 		y.publish(tier.Name, amqp091.Publishing{})

@@ -11,6 +11,7 @@ import (
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/management"
 	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/topology"
@@ -105,14 +106,14 @@ func (s *survey) rungsOf(ctx context.Context, queue string) []Tier {
 
 // hasExit reports whether anything has gone down the ladder to a work queue.
 func (s *survey) hasExit(ctx context.Context, queue string) bool {
-	return s.optional(ctx, s.Scheme.Exit(topology.Destination{RoutingKey: queue}).Name, byAsking).Exists
+	return s.optional(ctx, layout.Of(s.Scheme).Exit(topology.Destination{RoutingKey: queue}).Name, byAsking).Exists
 }
 
 // rungs counts those of owner that exist, or the shared ones if that is empty.
 func (s *survey) rungs(ctx context.Context, owner string) []Tier {
 	rungs := []Tier{}
 	for _, priority := range s.priorities {
-		for _, rung := range s.Scheme.Rungs(owner, priority) {
+		for _, rung := range layout.Of(s.Scheme).Rungs(owner, priority) {
 			if depth := s.optional(ctx, rung.Name, byAsking); depth.Exists {
 				rungs = append(rungs, Tier{Depth: depth, Delay: delayOf(rung), Priority: priority})
 			}

@@ -11,6 +11,7 @@ import (
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/topology"
@@ -155,5 +156,5 @@ func (s *rungSweep) moveRetries(ctx context.Context, ch *holdingChannel, b *batc
 
 func (s *rungSweep) isRetry(d amqp091.Delivery, record delivery.Record) bool {
 	return record.Queue != "" && !record.Due.IsZero() &&
-		wire.Text(d.Headers[headerExit]) == s.client.config.Scheme.Exit(topology.Destination{RoutingKey: record.Queue}).Name
+		wire.Text(d.Headers[headerExit]) == layout.Of(s.client.config.Scheme).Exit(topology.Destination{RoutingKey: record.Queue}).Name
 }

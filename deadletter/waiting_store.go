@@ -13,6 +13,7 @@ import (
 
 	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -91,7 +92,7 @@ func (w waitingStore) withQueues(ctx context.Context, use func(*amqp091.Connecti
 type delayQueues struct{ tiers, rungs, shared []Tier }
 
 func (w waitingStore) find(ctx context.Context) (delayQueues, error) {
-	if err := topology.CheckName(w.queue); err != nil {
+	if err := queuespec.CheckName(w.queue); err != nil {
 		return delayQueues{}, fmt.Errorf("the queue's name is %w", err)
 	}
 	// What Status remembers as missing may have been made since, and would go unseen.

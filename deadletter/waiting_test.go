@@ -17,6 +17,7 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/testenv"
@@ -61,9 +62,9 @@ func (y *yard) tier(delay time.Duration) string {
 
 // sharedRoute returns a function that sends down the shared ladder, as format version 1 does with retries.
 func (y *yard) sharedRoute(queue string, delay time.Duration) func(...amqp091.Publishing) {
-	route, err := scheme.Route(delay, 0, topology.Destination{RoutingKey: queue})
+	route, err := layout.Of(scheme).Route(delay, 0, topology.Destination{RoutingKey: queue})
 	require.NoError(y.t, err)
-	y.declarePlan(topology.Join(scheme.Spine(), topology.Plan{Queues: route.Queues}))
+	y.declarePlan(topology.Join(layout.Of(scheme).Spine(), topology.Plan{Queues: route.Queues}))
 	return func(messages ...amqp091.Publishing) {
 		for _, p := range messages {
 			p.Headers = maps.Clone(p.Headers)
@@ -288,7 +289,7 @@ func TestWaitingRefusesWhatItCannotDoSafely(t *testing.T) {
 		require.ErrorIs(t, err, deadletter.ErrPartial)
 	}
 
-	tier = scheme.ExpiringTier(y.queue, time.Hour, 0)
+	tier = layout.Of(scheme).ExpiringTier(y.queue, time.Hour, 0)
 	y.declare(tier.Name, tier.Arguments)
 	y.publish(tier.Name, retries(y.queue, 1, time.Hour)...)
 	_, err = client.Waiting(y.queue).Get(t.Context(), "m0")

@@ -12,6 +12,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"golang.org/x/sync/semaphore"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/topology"
@@ -38,7 +39,7 @@ type declarer struct {
 }
 
 func newDeclarer(clientCtx context.Context, l *link.Link, scheme topology.Scheme) *declarer {
-	return &declarer{clientCtx: clientCtx, link: l, spine: scheme.Spine(), turns: semaphore.NewWeighted(maxDeclarers)}
+	return &declarer{clientCtx: clientCtx, link: l, spine: layout.Of(scheme).Spine(), turns: semaphore.NewWeighted(maxDeclarers)}
 }
 
 // queues returns once each queue has been declared at some time after since.
@@ -59,7 +60,7 @@ func (dc *declarer) exchange(ctx context.Context, known *declarationCache, name 
 }
 
 // route is [declarer.queues] for a way down the ladder.
-func (dc *declarer) route(ctx context.Context, since time.Time, route topology.Route) (declarations, error) {
+func (dc *declarer) route(ctx context.Context, since time.Time, route layout.Route) (declarations, error) {
 	since = recently(since)
 	for _, exchanges := range [][]topology.Exchange{dc.spine.Exchanges, route.Exchanges} {
 		if len(exchanges) == 0 {

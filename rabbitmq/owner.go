@@ -9,6 +9,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/ticket"
@@ -23,7 +24,7 @@ var errOwnerQueueGone = errors.New("the queue that marks the owner was deleted")
 
 func (c *channel) Vacant(ctx context.Context, ordered bool) (bool, error) {
 	if ordered {
-		commands := c.client.config.Scheme.OrderCommands(c.queue.name)
+		commands := layout.Of(c.client.config.Scheme).OrderCommands(c.queue.name)
 		if _, err := c.client.declarer.queues(ctx, c.opened, commands); err != nil {
 			return false, err
 		}
@@ -36,7 +37,7 @@ func (c *channel) Vacant(ctx context.Context, ordered bool) (bool, error) {
 }
 
 func (c *channel) Ownership(ctx context.Context) (scheduler.Ownership, error) {
-	switch queue, err := inspect(ctx, c.conn, c.client.config.Scheme.OrderCommands(c.queue.name).Name); {
+	switch queue, err := inspect(ctx, c.conn, layout.Of(c.client.config.Scheme).OrderCommands(c.queue.name).Name); {
 	case link.HasCode(err, amqp091.NotFound), link.HasCode(err, amqp091.AccessRefused):
 		return scheduler.NeverOrdered, nil
 	case queue.Consumers > 0:
@@ -47,7 +48,7 @@ func (c *channel) Ownership(ctx context.Context) (scheduler.Ownership, error) {
 }
 
 func (c *channel) Own(ctx context.Context) error {
-	name := c.client.config.Scheme.OrderCommands(c.queue.name).Name
+	name := layout.Of(c.client.config.Scheme).OrderCommands(c.queue.name).Name
 	commands, err := link.Await(ctx, func() (<-chan amqp091.Delivery, error) {
 		ch, err := c.conn.Channel()
 		if err != nil {

@@ -9,6 +9,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/confirm"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/topology"
@@ -42,14 +43,14 @@ func (c *Client) toQueue(queue topology.Queue, p amqp091.Publishing) outgoing {
 
 // downLadder takes a publishing whose headers it may add to.
 func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp091.Publishing) (outgoing, error) {
-	route, err := c.config.Scheme.Route(delay, p.Priority, to)
+	route, err := layout.Of(c.config.Scheme).Route(delay, p.Priority, to)
 	if err != nil {
 		return outgoing{}, err
 	}
 	return c.along(route, to.RoutingKey, p), nil
 }
 
-func (c *Client) along(route topology.Route, routingKey string, p amqp091.Publishing) outgoing {
+func (c *Client) along(route layout.Route, routingKey string, p amqp091.Publishing) outgoing {
 	maps.Copy(p.Headers, route.Headers)
 	out := outgoing{
 		Message: confirm.Message{Exchange: route.Exchange, RoutingKey: routingKey, Publishing: p},

@@ -9,6 +9,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/span"
@@ -114,7 +115,7 @@ func (q *workQueue) toRungs(delay time.Duration, p amqp091.Publishing) (outgoing
 	if time.Since(refused) < sharedRungsFor {
 		return shared()
 	}
-	route, err := c.config.Scheme.RetryRoute(delay, p.Priority, q.name)
+	route, err := layout.Of(c.config.Scheme).RetryRoute(delay, p.Priority, q.name)
 	if err != nil {
 		return outgoing{}, err
 	}
@@ -137,13 +138,13 @@ func (q *workQueue) toRungs(delay time.Duration, p amqp091.Publishing) (outgoing
 func (q *workQueue) toExpiringTier(wait scheduler.Wait, p amqp091.Publishing) outgoing {
 	c := q.client
 	if !wait.Listed { // two significant digits keep the tiers few
-		step := topology.Resolution
+		step := layout.Resolution
 		for wait.Delay > 100*step {
 			step *= 10
 		}
 		wait.Delay = span.Ceil(wait.Delay, step)
 	}
-	tier := c.config.Scheme.ExpiringTier(q.name, wait.Delay, p.Priority)
+	tier := layout.Of(c.config.Scheme).ExpiringTier(q.name, wait.Delay, p.Priority)
 	q.mu.Lock()
 	q.expiring[tier.Name] = struct{}{}
 	q.mu.Unlock()

@@ -10,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -21,9 +22,9 @@ func TestTheBrokerImportsTheDefinitions(t *testing.T) {
 	require.NoError(t, err)
 	defer conn.Close()
 	var scheme topology.Scheme
-	route, err := scheme.Route(110*time.Millisecond, 0, topology.Destination{RoutingKey: "orders"})
+	route, err := layout.Of(scheme).Route(110*time.Millisecond, 0, topology.Destination{RoutingKey: "orders"})
 	require.NoError(t, err)
-	plan := topology.Join(scheme.Plan("orders", []time.Duration{topology.MaxDelay}), scheme.Spine(),
+	plan := topology.Join(scheme.Plan("orders", []time.Duration{layout.MaxDelay}), layout.Of(scheme).Spine(),
 		topology.Plan{Queues: append(route.Queues, topology.Queue{Name: "orders"})})
 
 	definitions, err := plan.Definitions(testenv.VHost(url))
@@ -46,5 +47,5 @@ func TestMermaidKeepsNamesAsText(t *testing.T) {
   n0 -->|after 5m| n1
   n2["a#34;#60;b.dlq"]
   n1 -.->|given up| n2
-`, scheme.Mermaid(plan, queue))
+`, layout.Of(scheme).Mermaid(plan, queue))
 }

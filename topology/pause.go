@@ -1,11 +1,15 @@
 package topology
 
-import amqp091 "github.com/rabbitmq/amqp091-go"
+import (
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/queuespec"
+)
 
 // PauseMarker exists while a work queue is paused for every instance. It keeps no message.
 func (s Scheme) PauseMarker(queue string) Queue {
 	return Queue{
-		Name:      fill(s.withDefaults().Prefix+".paused.{queue}", queue),
+		Name:      queuespec.Fill(s.withDefaults().Prefix+".paused.{queue}", queue),
 		Arguments: amqp091.Table{"x-queue-type": "quorum", "x-message-ttl": int64(0)},
 	}
 }

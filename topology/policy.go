@@ -3,7 +3,6 @@ package topology
 import (
 	"errors"
 	"fmt"
-	"regexp"
 	"strings"
 )
 
@@ -69,25 +68,3 @@ func (e *PolicyError) Error() string {
 
 // Is makes the error match [ErrHarmfulPolicy], and [ErrDrift] too, since a policy overrides a queue's arguments.
 func (e *PolicyError) Is(target error) bool { return target == ErrHarmfulPolicy || target == ErrDrift }
-
-// Patterns returns regular expressions, by kind, for the names of every queue that can ever
-// serve a work queue: "tiers", "suspects" and "dlq". For the prefix, which stands for the
-// shared queues, there is also "ladder". Go and the broker read them alike.
-func (s Scheme) Patterns(queue string) map[string]string {
-	s = s.withDefaults()
-	const delay, priority = `(?:[0-9]+(?:h|m|s|ms))+`, `(?:\.p[0-9]+)?`
-	name := regexp.QuoteMeta(queue)
-	if len(queue) > MaxName-2*maxPattern { // where it is cut depends on the rest of the name
-		name = "(?:" + name + "|.*~" + nameDigest(queue) + ")"
-	}
-	expand := strings.NewReplacer(regexp.QuoteMeta("{queue}"), name, regexp.QuoteMeta("{delay}"), delay).Replace
-	patterns := map[string]string{
-		"tiers":    "^" + expand(regexp.QuoteMeta(s.TierName)) + priority + "$",
-		"suspects": "^" + expand(regexp.QuoteMeta(s.SuspectsName)) + "$",
-		"dlq":      "^" + expand(regexp.QuoteMeta(s.DLQName)) + "$",
-	}
-	if queue == s.Prefix {
-		patterns["ladder"] = "^" + regexp.QuoteMeta(s.ladderName(""))
-	}
-	return patterns
-}

@@ -1,21 +1,10 @@
 package topology
 
 import (
-	"cmp"
 	"fmt"
-	"strconv"
 	"strings"
-	"unicode/utf8"
 
-	"github.com/millpond-go/millpond/internal/digest"
-)
-
-// MaxName is the broker's limit, in bytes, on the name of a queue or exchange and on a routing key.
-const MaxName = 255
-
-const (
-	maxPattern   = 100
-	digestLength = 12
+	"github.com/millpond-go/millpond/internal/queuespec"
 )
 
 // Scheme names the queues. In a pattern, {queue} is the work queue and {delay} a delay such
@@ -33,14 +22,7 @@ type Scheme struct {
 	Prefix string
 }
 
-func (s Scheme) withDefaults() Scheme {
-	return Scheme{
-		TierName:     cmp.Or(s.TierName, "{queue}.retry.{delay}"),
-		DLQName:      cmp.Or(s.DLQName, "{queue}.dlq"),
-		SuspectsName: cmp.Or(s.SuspectsName, "{queue}.suspects"),
-		Prefix:       cmp.Or(s.Prefix, "millpond"),
-	}
-}
+func (s Scheme) withDefaults() Scheme { return Scheme(queuespec.Patterns(s).WithDefaults()) }
 
 // Validate says what is wrong with the scheme, if anything.
 func (s Scheme) Validate() error {
@@ -58,8 +40,8 @@ func (s Scheme) Validate() error {
 		switch {
 		case strings.Count(f.pattern, "{queue}") != f.queues, strings.Count(f.pattern, "{delay}") != f.delays, f.pattern == "{queue}":
 			return fmt.Errorf("%s is %q; it needs %s", f.field, f.pattern, f.want)
-		case len(f.pattern) > maxPattern:
-			return fmt.Errorf("%s is %d bytes long; use at most %d", f.field, len(f.pattern), maxPattern)
+		case len(f.pattern) > queuespec.MaxPattern:
+			return fmt.Errorf("%s is %d bytes long; use at most %d", f.field, len(f.pattern), queuespec.MaxPattern)
 		case strings.HasPrefix(f.pattern+".", "amq."):
 			return fmt.Errorf(`%s is %q; the broker reserves names that start with "amq."`, f.field, f.pattern)
 		}
@@ -68,35 +50,4 @@ func (s Scheme) Validate() error {
 		return fmt.Errorf("DLQName and SuspectsName are both %q; they must differ", s.DLQName)
 	}
 	return nil
-}
-
-// CheckName says why name cannot be that of a queue or exchange, in words that follow "… is ".
-func CheckName(name string) error {
-	switch {
-	case strings.TrimSpace(name) == "":
-		return fmt.Errorf("blank (%q)", name)
-	case len(name) > MaxName:
-		return fmt.Errorf("%d bytes long (%.30q…); the broker's limit is %d", len(name), name, MaxName)
-	case !utf8.ValidString(name) || strings.ContainsAny(name, "\r\n"):
-		return fmt.Errorf("%q; use UTF-8 with no line breaks", name)
-	}
-	return nil
-}
-
-func fill(pattern, queue string) string {
-	if room := MaxName - len(pattern) + len("{queue}"); len(queue) > room {
-		queue = strings.ToValidUTF8(queue[:room-digestLength-1], "") + "~" + nameDigest(queue)
-	}
-	return strings.Replace(pattern, "{queue}", queue, 1)
-}
-
-func nameDigest(queue string) string { return digest.Of(nil, queue)[:digestLength] }
-
-// prioritySuffix keeps priorities in separate delay queues. Mixed in one, the high
-// ones expire first and starve the rest.
-func prioritySuffix(priority uint8) string {
-	if priority == 0 {
-		return ""
-	}
-	return ".p" + strconv.Itoa(int(priority))
 }

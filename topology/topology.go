@@ -1,5 +1,5 @@
 // Package topology describes Millpond's queues and exchanges as plain data, and declares,
-// verifies and exports them. Names and arguments are a stored format; see docs/topology.md.
+// verifies and exports them. Names and arguments are a stored format; see docs/formats.md.
 package topology
 
 import (
@@ -50,4 +50,12 @@ func Join(plans ...Plan) Plan {
 		}
 	}
 	return joined
+}
+
+// Destination is where a delayed message goes when it is due. With no Exchange,
+// RoutingKey is a queue's name.
+type Destination struct {
+	Exchange, RoutingKey string
+	// AllowUnroutable drops the message if no queue takes it when it is due. Otherwise it is held.
+	AllowUnroutable bool
 }

@@ -12,6 +12,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/rabbitmq"
@@ -52,7 +53,7 @@ func (v heldVHost) awaitHeld(to topology.Destination, n int) {
 		var exit struct {
 			Held int `json:"messages_dlx"`
 		}
-		testenv.Management(t, "GET", "queues/"+testenv.VHost(v.URL)+"/"+topology.Scheme{}.Exit(to).Name, nil, &exit)
+		testenv.Management(t, "GET", "queues/"+testenv.VHost(v.URL)+"/"+layout.Of(topology.Scheme{}).Exit(to).Name, nil, &exit)
 		return exit.Held == n
 	}, rig.Patience, 250*time.Millisecond)
 }

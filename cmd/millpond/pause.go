@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/topology"
+	"github.com/millpond-go/millpond/internal/queuespec"
 )
 
 // Each pause waits for its marker to age, so several go together.
@@ -42,7 +42,7 @@ func (a *app) setPaused(paused bool, set func(*deadletter.Client, context.Contex
 	cmd.RunE = func(cmd *cobra.Command, queues []string) error {
 		queues = slices.Compact(slices.Sorted(slices.Values(queues)))
 		for _, queue := range queues {
-			if err := topology.CheckName(queue); err != nil {
+			if err := queuespec.CheckName(queue); err != nil {
 				return usagef("QUEUE is %w", err)
 			}
 		}

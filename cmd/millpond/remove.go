@@ -11,8 +11,8 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/middleware/retry"
-	"github.com/millpond-go/millpond/topology"
 )
 
 func (a *app) removeCommand(p *planFlags) *cobra.Command {
@@ -28,7 +28,7 @@ the service may be running. This needs the management API, and takes about fifte
 		Example: "  millpond topology remove orders --dry-run\n  millpond topology remove orders --yes\n  millpond topology remove orders --prune --backoff 5m,10m,15m",
 		Args:    cobra.ExactArgs(1), ValidArgsFunction: a.completeQueues,
 		RunE: func(cmd *cobra.Command, args []string) error {
-			switch err := topology.CheckName(args[0]); {
+			switch err := queuespec.CheckName(args[0]); {
 			case err != nil:
 				return usagef("QUEUE is %w", err)
 			case len(a.backoffs) > 0 && !options.Prune:

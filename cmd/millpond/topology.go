@@ -14,7 +14,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"github.com/millpond-go/millpond/internal/brokerpolicy"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/middleware/retry"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -72,28 +74,28 @@ func (a *app) plan(p *planFlags, queues []string) (topology.Plan, error) {
 	var plans []topology.Plan
 	var exits topology.Plan
 	for _, queue := range queues {
-		if err := topology.CheckName(queue); err != nil {
+		if err := queuespec.CheckName(queue); err != nil {
 			return topology.Plan{}, usagef("QUEUE is %w", err)
 		}
 		plans = append(plans, scheme.Plan(queue, delays, priorities...))
 		if p.order {
-			plans = append(plans, topology.Plan{Queues: []topology.Queue{scheme.OrderCommands(queue)}})
+			plans = append(plans, topology.Plan{Queues: []topology.Queue{layout.Of(scheme).OrderCommands(queue)}})
 		}
-		exits.Queues = append(exits.Queues, scheme.Exit(topology.Destination{RoutingKey: queue}))
+		exits.Queues = append(exits.Queues, layout.Of(scheme).Exit(topology.Destination{RoutingKey: queue}))
 	}
 	for _, exit := range p.exits {
 		exchange, key, ok := strings.Cut(exit, ":")
-		if !ok || topology.CheckName(cmp.Or(exchange, key)) != nil {
+		if !ok || queuespec.CheckName(cmp.Or(exchange, key)) != nil {
 			return topology.Plan{}, usagef("--exit is %q; write EXCHANGE:KEY, EXCHANGE: for an empty key, or :QUEUE", exit)
 		}
-		exits.Queues = append(exits.Queues, scheme.Exit(topology.Destination{Exchange: exchange, RoutingKey: key}))
+		exits.Queues = append(exits.Queues, layout.Of(scheme).Exit(topology.Destination{Exchange: exchange, RoutingKey: key}))
 		if p.allowUnroutable {
-			exits = topology.Join(exits, scheme.ExitPlan(topology.Destination{Exchange: exchange, RoutingKey: key, AllowUnroutable: true}))
+			exits = topology.Join(exits, layout.Of(scheme).ExitPlan(topology.Destination{Exchange: exchange, RoutingKey: key, AllowUnroutable: true}))
 		}
 	}
 	if p.ladder || p.order || len(p.exits) > 0 {
 		for _, priority := range priorities {
-			plans = append(plans, scheme.Ladder(priority))
+			plans = append(plans, layout.Of(scheme).Ladder(priority))
 		}
 		plans = append(plans, exits)
 	}
@@ -114,7 +116,7 @@ func (a *app) printPlanCommand(p *planFlags, format string, cmd *cobra.Command) 
 		case "text":
 			return a.printPlan(plan)
 		case "mermaid":
-			_, err = fmt.Fprint(a.stdout, a.config.Scheme.Mermaid(plan, queues...))
+			_, err = fmt.Fprint(a.stdout, layout.Of(a.config.Scheme).Mermaid(plan, queues...))
 			return err
 		case "definitions":
 			return a.printDefinitions(cmd.Context(), p, plan, queues)

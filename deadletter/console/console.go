@@ -12,8 +12,8 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/deadletter"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/watch"
-	"github.com/millpond-go/millpond/topology"
 )
 
 // Config sets up a [Console].
@@ -65,12 +65,12 @@ func New(client *deadletter.Client, config Config) (*Console, error) {
 		return nil, fmt.Errorf("console: %w", err)
 	}
 	for i, queue := range config.Queues {
-		if err := topology.CheckName(queue); err != nil {
+		if err := queuespec.CheckName(queue); err != nil {
 			return nil, fmt.Errorf("console: entry %d of Queues is %w", i+1, err)
 		}
 	}
 	for i, queue := range config.Foreign {
-		if err := topology.CheckName(queue); err != nil {
+		if err := queuespec.CheckName(queue); err != nil {
 			return nil, fmt.Errorf("console: entry %d of Foreign is %w", i+1, err)
 		}
 		if slices.Contains(config.Queues, queue) {

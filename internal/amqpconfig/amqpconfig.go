@@ -10,6 +10,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -112,7 +113,7 @@ func Source(config amqp.Config, topic string) (amqp.BuildTopologyParams, error) 
 
 // CheckSource says why a topic cannot be read from there.
 func CheckSource(config amqp.Config, params amqp.BuildTopologyParams) error {
-	if err := topology.CheckName(params.QueueName); err != nil {
+	if err := queuespec.CheckName(params.QueueName); err != nil {
 		return fmt.Errorf("the queue name for topic %.60q is %w", params.Topic, err)
 	}
 	if config.Queue.Arguments["x-queue-type"] == "stream" {
@@ -138,14 +139,14 @@ func Destination(config amqp.Config, topic string) (topology.Destination, error)
 
 func checkRoute(exchange, routingKey string) error {
 	if exchange == "" {
-		if err := topology.CheckName(routingKey); err != nil {
+		if err := queuespec.CheckName(routingKey); err != nil {
 			return fmt.Errorf("there is no exchange, and the queue name is %w", err)
 		}
-	} else if err := topology.CheckName(exchange); err != nil {
+	} else if err := queuespec.CheckName(exchange); err != nil {
 		return fmt.Errorf("the exchange name is %w", err)
 	}
-	if len(routingKey) > topology.MaxName {
-		return fmt.Errorf("the routing key is %d bytes long; the broker's limit is %d", len(routingKey), topology.MaxName)
+	if len(routingKey) > queuespec.MaxName {
+		return fmt.Errorf("the routing key is %d bytes long; the broker's limit is %d", len(routingKey), queuespec.MaxName)
 	}
 	return nil
 }

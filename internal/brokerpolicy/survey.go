@@ -15,6 +15,7 @@ import (
 
 	"al.essio.dev/pkg/shellescape"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/management"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -92,16 +93,16 @@ func (s *Survey) grouped() []group {
 		}
 	}
 	add(s.scope.Planned...)
-	add(scheme.Ladder(0).Queues...)
+	add(layout.Of(scheme).Ladder(0).Queues...)
 	for _, name := range s.scope.WorkQueues {
 		if name != s.shared() {
 			add(scheme.Plan(name, nil).Queues...)
-			add(scheme.Exit(topology.Destination{RoutingKey: name}))
+			add(layout.Of(scheme).Exit(topology.Destination{RoutingKey: name}))
 		}
 	}
 	names := slices.Sorted(maps.Keys(queues))
 	for _, workQueue := range slices.Compact(slices.Sorted(slices.Values(append([]string{s.shared()}, s.scope.WorkQueues...)))) {
-		patterns := scheme.Patterns(workQueue)
+		patterns := layout.Of(scheme).Patterns(workQueue)
 		for _, kind := range slices.Sorted(maps.Keys(patterns)) {
 			g := group{workQueue: workQueue, kind: kind, pattern: patterns[kind]}
 			pattern, err := regexp.Compile(g.pattern)

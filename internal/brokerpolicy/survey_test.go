@@ -11,6 +11,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/internal/brokerpolicy"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/management"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/topology"
@@ -106,7 +107,7 @@ func TestAShieldCoversEveryQueueOfOursAndNoOther(t *testing.T) {
 				"all":                                   {{Name: c.queue}, {Name: c.queue + ".eu"}, scheme.DLQ(c.queue + "2")},
 				"millpond-shield." + c.queue + ".tiers": {scheme.Tier(c.queue, 90*time.Minute+time.Millisecond, 9)},
 				"millpond-shield." + c.queue + ".dlq":   {scheme.DLQ(c.queue)},
-				shared + ".ladder":                      {scheme.Exit(topology.Destination{Exchange: "events"})},
+				shared + ".ladder":                      {layout.Of(scheme).Exit(topology.Destination{Exchange: "events"})},
 				shared + ".dlq":                         {scheme.CatchAll()},
 			} {
 				declare(t, url, queues...)

@@ -20,6 +20,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/internal/keepalive"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/topology"
@@ -48,7 +49,7 @@ func TestRenewingKeepsQueuesAndTouchesNoMessage(t *testing.T) {
 	t.Parallel()
 	url := testenv.AMQPURL(t)
 	var scheme topology.Scheme
-	full := []topology.Queue{scheme.DLQ("a/b +%2F é?"), scheme.Suspects("q"), scheme.Tier("q", time.Hour, 0), scheme.Siblings(time.Hour, 0)[0]}
+	full := []topology.Queue{scheme.DLQ("a/b +%2F é?"), scheme.Suspects("q"), scheme.Tier("q", time.Hour, 0), layout.Of(scheme).Siblings(time.Hour, 0)[0]}
 	empty, witness := scheme.DLQ("empty"), scheme.DLQ("witness")
 	ch := testenv.Channel(t, url)
 	for _, queue := range full {

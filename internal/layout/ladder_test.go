@@ -1,4 +1,4 @@
-package topology_test
+package layout_test
 
 import (
 	"math/rand/v2"
@@ -12,12 +12,14 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/layout"
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
 
 // walk follows a route through a plan as the broker would, and returns the time spent and the last queue.
-func walk(t *testing.T, plan topology.Plan, route topology.Route) (waited time.Duration, last string) {
+func walk(t *testing.T, plan topology.Plan, route layout.Route) (waited time.Duration, last string) {
 	takes := func(bindings []topology.Binding, exchange string) bool {
 		for _, binding := range bindings {
 			for key, value := range binding.Arguments {
@@ -50,25 +52,25 @@ func walk(t *testing.T, plan topology.Plan, route topology.Route) (waited time.D
 func TestEveryDelayHasOneWayDownTheLadderThatAddsUpToIt(t *testing.T) {
 	var scheme topology.Scheme
 	to := topology.Destination{RoutingKey: "orders"}
-	plan := topology.Join(scheme.Ladder(0), scheme.Ladder(9), topology.Plan{Queues: []topology.Queue{scheme.Exit(to)}})
+	plan := topology.Join(layout.Of(scheme).Ladder(0), layout.Of(scheme).Ladder(9), topology.Plan{Queues: []topology.Queue{layout.Of(scheme).Exit(to)}})
 	for _, queue := range []string{"orders", "payments"} {
-		plan.Queues = slices.Concat(plan.Queues, scheme.Rungs(queue, 0), scheme.Rungs(queue, 9))
+		plan.Queues = slices.Concat(plan.Queues, layout.Of(scheme).Rungs(queue, 0), layout.Of(scheme).Rungs(queue, 9))
 	}
-	assert.Len(t, scheme.Ladder(0).Queues, 78+1)
+	assert.Len(t, layout.Of(scheme).Ladder(0).Queues, 78+1)
 
 	random := rand.New(rand.NewPCG(2, 2))
-	delays := []time.Duration{1, topology.Resolution, time.Minute - 1, 24*time.Hour - 1, 20 * time.Hour, topology.MaxDelay - 1, topology.MaxDelay}
+	delays := []time.Duration{1, layout.Resolution, time.Minute - 1, 24*time.Hour - 1, 20 * time.Hour, layout.MaxDelay - 1, layout.MaxDelay}
 	for range 500 {
-		delays = append(delays, 1+time.Duration(random.Int64N(int64(topology.MaxDelay)>>random.IntN(32))))
+		delays = append(delays, 1+time.Duration(random.Int64N(int64(layout.MaxDelay)>>random.IntN(32))))
 	}
 	for i, delay := range delays {
-		route, err := scheme.Route(delay, uint8(i%2*9), to)
+		route, err := layout.Of(scheme).Route(delay, uint8(i%2*9), to)
 		require.NoError(t, err)
 		waited, last := walk(t, plan, route)
-		require.True(t, waited >= delay && waited < delay+topology.Resolution, "%v became %v", delay, waited)
+		require.True(t, waited >= delay && waited < delay+layout.Resolution, "%v became %v", delay, waited)
 		require.Equal(t, "millpond.delay.to-queue.orders", last)
 
-		own, err := scheme.RetryRoute(delay, uint8(i%2*9), "orders")
+		own, err := layout.Of(scheme).RetryRoute(delay, uint8(i%2*9), "orders")
 		require.NoError(t, err)
 		ownWait, ownLast := walk(t, plan, own)
 		require.Equal(t, []any{waited, last}, []any{ownWait, ownLast})
@@ -76,8 +78,8 @@ func TestEveryDelayHasOneWayDownTheLadderThatAddsUpToIt(t *testing.T) {
 			require.Equal(t, i == 0 || rung >= time.Second, strings.HasSuffix(own.Queues[i].Name, ".for.orders"), own.Queues[i].Name)
 		}
 	}
-	for _, delay := range []time.Duration{0, -1, topology.MaxDelay + 1} {
-		_, err := scheme.Route(delay, 0, to)
+	for _, delay := range []time.Duration{0, -1, layout.MaxDelay + 1} {
+		_, err := layout.Of(scheme).Route(delay, 0, to)
 		assert.ErrorContains(t, err, "out of range")
 	}
 }
@@ -94,7 +96,7 @@ func TestTheStoredFormOfTheQueues(t *testing.T) {
 	}}, scheme.DLQ("orders"))
 	assert.Equal(t, "orders.suspects", scheme.Suspects("orders").Name)
 
-	route, err := scheme.Route(2010*time.Millisecond, 0, topology.Destination{Exchange: "events", RoutingKey: "a"})
+	route, err := layout.Of(scheme).Route(2010*time.Millisecond, 0, topology.Destination{Exchange: "events", RoutingKey: "a"})
 	require.NoError(t, err)
 	assert.Equal(t, "millpond.delay.by-1s", route.Exchange)
 	assert.Equal(t, amqp091.Table{
@@ -108,7 +110,7 @@ func TestLongNamesStayValidAndDistinct(t *testing.T) {
 	long := strings.Repeat("é", 127)
 	a, b := scheme.Tier(long+"a", time.Minute, 0).Name, scheme.Tier(long+"b", time.Minute, 0).Name
 	assert.NotEqual(t, a, b)
-	assert.True(t, len(a) <= topology.MaxName && utf8.ValidString(a) && strings.HasSuffix(a, ".retry.1m"), a)
+	assert.True(t, len(a) <= queuespec.MaxName && utf8.ValidString(a) && strings.HasSuffix(a, ".retry.1m"), a)
 }
 
 func TestABadSchemeIsRefused(t *testing.T) {

@@ -1,4 +1,4 @@
-package topology
+package layout
 
 import (
 	"fmt"
@@ -6,7 +6,9 @@ import (
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/span"
+	"github.com/millpond-go/millpond/topology"
 )
 
 // Resolution is the ladder's smallest step. Delays are rounded up to it.
@@ -33,14 +35,6 @@ var positions = [...]struct {
 	{100 * time.Millisecond, 9}, {Resolution, 9},
 }
 
-// Destination is where a delayed message goes when it is due. With no Exchange,
-// RoutingKey is a queue's name.
-type Destination struct {
-	Exchange, RoutingKey string
-	// AllowUnroutable drops the message if no queue takes it when it is due. Otherwise it is held.
-	AllowUnroutable bool
-}
-
 // Route is one message's way down the ladder.
 type Route struct {
 	// Publish the message to Exchange, with its destination's routing key and these Headers.
@@ -49,23 +43,23 @@ type Route struct {
 	// Rungs are the delays that it waits, in order: one for each digit but zero.
 	Rungs []time.Duration
 	// Queues are the rungs' queues and then those of [Scheme.ExitPlan]. They need [Scheme.Spine] and Exchanges.
-	Queues    []Queue
-	Exchanges []Exchange
+	Queues    []topology.Queue
+	Exchanges []topology.Exchange
 }
 
 // Route works out how a message reaches its destination after delay, through rungs that all share.
-func (s Scheme) Route(delay time.Duration, priority uint8, to Destination) (Route, error) {
+func (s Scheme) Route(delay time.Duration, priority uint8, to topology.Destination) (Route, error) {
 	return s.route(delay, priority, to, "")
 }
 
 // RetryRoute is the way back to a work queue through [Scheme.Rungs] of its own, where the message
 // can be counted and read. Only a last fraction of a second is spent in shared ones, which saves 18 queues.
 func (s Scheme) RetryRoute(delay time.Duration, priority uint8, queue string) (Route, error) {
-	return s.route(delay, priority, Destination{RoutingKey: queue}, queue)
+	return s.route(delay, priority, topology.Destination{RoutingKey: queue}, queue)
 }
 
 // route uses the rungs of owner, or the shared ones if that is empty.
-func (s Scheme) route(delay time.Duration, priority uint8, to Destination, owner string) (Route, error) {
+func (s Scheme) route(delay time.Duration, priority uint8, to topology.Destination, owner string) (Route, error) {
 	if delay <= 0 || delay > MaxDelay {
 		return Route{}, fmt.Errorf("a delay of %s is out of range; use %s to a year (%s)", delay, Resolution, span.Format(MaxDelay))
 	}
@@ -97,26 +91,26 @@ func (s Scheme) route(delay time.Duration, priority uint8, to Destination, owner
 //
 // A zero digit is passed down by a binding of its own. An alternate exchange would also
 // pass down a digit whose queue had been deleted, and the message would arrive early.
-func (s Scheme) Spine() Plan {
-	var plan Plan
-	var fromAbove []Binding
+func (s Scheme) Spine() topology.Plan {
+	var plan topology.Plan
+	var fromAbove []topology.Binding
 	for i := range positions {
 		name := s.positionExchange(i)
-		plan.Exchanges = append(plan.Exchanges, Exchange{Name: name, Kind: amqp091.ExchangeHeaders, Bindings: fromAbove})
+		plan.Exchanges = append(plan.Exchanges, topology.Exchange{Name: name, Kind: amqp091.ExchangeHeaders, Bindings: fromAbove})
 		fromAbove = matching(name, positionHeader(i), skipDigit)
 	}
 	strays := s.ladderName("stray")
 	catchAll := s.CatchAll()
-	catchAll.Bindings = []Binding{{Source: strays}}
-	plan.Queues = []Queue{catchAll}
+	catchAll.Bindings = []topology.Binding{{Source: strays}}
+	plan.Queues = []topology.Queue{catchAll}
 	plan.Exchanges = append(plan.Exchanges,
-		Exchange{Name: s.positionExchange(len(positions)), Kind: amqp091.ExchangeHeaders, Arguments: amqp091.Table{"alternate-exchange": strays}, Bindings: fromAbove},
-		Exchange{Name: strays, Kind: amqp091.ExchangeFanout})
+		topology.Exchange{Name: s.positionExchange(len(positions)), Kind: amqp091.ExchangeHeaders, Arguments: amqp091.Table{"alternate-exchange": strays}, Bindings: fromAbove},
+		topology.Exchange{Name: strays, Kind: amqp091.ExchangeFanout})
 	return plan
 }
 
 // Ladder is the spine with all 78 rungs of one priority. Each destination also needs its [Scheme.ExitPlan].
-func (s Scheme) Ladder(priority uint8) Plan {
+func (s Scheme) Ladder(priority uint8) topology.Plan {
 	plan := s.Spine()
 	plan.Queues = append(plan.Queues, s.Rungs("", priority)...)
 	return plan
@@ -124,8 +118,8 @@ func (s Scheme) Ladder(priority uint8) Plan {
 
 // Rungs returns the 78 rungs that a work queue can have at one priority, or the shared ones if
 // queue is empty. The longest position comes first. They need [Scheme.Spine].
-func (s Scheme) Rungs(queue string, priority uint8) []Queue {
-	var queues []Queue
+func (s Scheme) Rungs(queue string, priority uint8) []topology.Queue {
+	var queues []topology.Queue
 	for i := range positions {
 		queues = append(queues, s.digits(i, priority, queue)...)
 	}
@@ -133,7 +127,7 @@ func (s Scheme) Rungs(queue string, priority uint8) []Queue {
 }
 
 // Siblings returns the queues of every digit in the position that rung belongs to.
-func (s Scheme) Siblings(rung time.Duration, priority uint8) []Queue {
+func (s Scheme) Siblings(rung time.Duration, priority uint8) []topology.Queue {
 	for i, position := range positions {
 		if rung >= position.unit {
 			return s.digits(i, priority, "")
@@ -142,26 +136,22 @@ func (s Scheme) Siblings(rung time.Duration, priority uint8) []Queue {
 	return nil
 }
 
-func (s Scheme) digits(position int, priority uint8, owner string) []Queue {
-	var queues []Queue
+func (s Scheme) digits(position int, priority uint8, owner string) []topology.Queue {
+	var queues []topology.Queue
 	for digit := range positions[position].maxDigit {
 		queues = append(queues, s.rung(position, (digit+1)*positions[position].unit, priority, owner))
 	}
 	return queues
 }
 
-// CatchAll keeps the messages that belong to no known queue, such as a delayed one whose exit
-// was deleted. It is the DLQ of a work queue named like the prefix, so the same tools read it.
-func (s Scheme) CatchAll() Queue { return s.DLQ(s.withDefaults().Prefix) }
-
-func (s Scheme) rung(position int, delay time.Duration, priority uint8, owner string) Queue {
+func (s Scheme) rung(position int, delay time.Duration, priority uint8, owner string) topology.Queue {
 	name := s.ladderName(rungLabel(delay, priority, ""))
 	if owner != "" {
-		name = fill(name+ownerInfix+"{queue}", owner)
+		name = queuespec.Fill(name+ownerInfix+"{queue}", owner)
 	}
-	return Queue{
+	return topology.Queue{
 		Name:      name,
-		Arguments: forwardAfter(delay, s.positionExchange(position+1)),
+		Arguments: queuespec.ForwardAfter(delay, s.positionExchange(position+1)),
 		Bindings:  matching(s.positionExchange(position), positionHeader(position), rungLabel(delay, priority, owner)),
 	}
 }
@@ -179,13 +169,13 @@ func (s Scheme) positionExchange(position int) string {
 func positionHeader(position int) string { return hopHeader + span.Format(positions[position].unit) }
 
 func rungLabel(delay time.Duration, priority uint8, owner string) string {
-	label := span.Format(delay) + prioritySuffix(priority)
+	label := span.Format(delay) + queuespec.PrioritySuffix(priority)
 	if owner != "" {
 		label += ownerInfix + owner
 	}
 	return label
 }
 
-func matching(source, header, value string) []Binding {
-	return []Binding{{Source: source, Arguments: amqp091.Table{"x-match": "all", header: value}}}
+func matching(source, header, value string) []topology.Binding {
+	return []topology.Binding{{Source: source, Arguments: amqp091.Table{"x-match": "all", header: value}}}
 }

@@ -1,4 +1,4 @@
-package topology
+package layout
 
 import (
 	"fmt"
@@ -7,11 +7,12 @@ import (
 	"unicode"
 
 	"github.com/millpond-go/millpond/internal/span"
+	"github.com/millpond-go/millpond/topology"
 )
 
 // Mermaid draws the plan as a Mermaid flowchart. Solid arrows are the broker's routing.
 // Dotted ones are the copies that Millpond makes from the given work queues.
-func (s Scheme) Mermaid(plan Plan, workQueues ...string) string {
+func (s Scheme) Mermaid(plan topology.Plan, workQueues ...string) string {
 	d := diagram{ids: map[string]string{}}
 	d.WriteString("flowchart LR\n")
 	for _, e := range plan.Exchanges {
