@@ -1,12 +1,12 @@
 package millpond
 
 import (
-	"cmp"
 	"log/slog"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 
+	"github.com/millpond-go/millpond/internal/policies"
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -62,14 +62,11 @@ type Policy struct {
 	Skip bool
 }
 
-func (p Policy) or(parent Policy) Policy {
-	return Policy{
-		Retry: p.Retry.Or(parent.Retry), Dedup: p.Dedup.Or(parent.Dedup),
-		Poison: p.Poison.Or(parent.Poison), Brake: p.Brake.Or(parent.Brake),
-		Order: p.Order.Or(parent.Order), Limit: p.Limit.Or(parent.Limit),
-		Timeout: cmp.Or(p.Timeout, parent.Timeout), Skip: p.Skip,
-	}
-}
+// NoTimeout turns off the Timeout that a policy would otherwise inherit.
+const NoTimeout = policies.NoTimeout
+
+// ErrTimeout is the cause of a call's context once it has run for Policy.Timeout.
+var ErrTimeout = policies.ErrTimeout
 
 type (
 	// Outcome is one report to Config.OnOutcome. Its kinds are constants of package delivery.

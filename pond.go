@@ -14,6 +14,7 @@ import (
 	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/amqpconfig"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/policies"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/rabbitmq"
 )
@@ -21,7 +22,7 @@ import (
 // Pond applies a service's policies to its handlers, over its own connections to RabbitMQ.
 type Pond struct {
 	config    Config
-	policies  *Policies
+	policies  *policies.Set
 	home      *rabbitmq.Client
 	publisher message.Publisher
 	// subscribes is set once the pond has made a subscriber or adapted a config.
@@ -44,13 +45,13 @@ func New(config Config) (*Pond, error) {
 	if config.Default.Poison.Publisher == nil {
 		config.Default.Poison.Publisher = own
 	}
-	policies, err := NewPolicies(config)
+	set, err := policies.New(policies.Config{AMQP: config.AMQP, OnOutcome: config.OnOutcome, Logger: config.Logger}, config.Default, config.Handlers)
 	if err != nil {
 		return nil, fmt.Errorf("millpond: %w", err)
 	}
-	p := &Pond{config: config, policies: policies, clients: map[amqp.ConnectionConfig]*rabbitmq.Client{}}
+	p := &Pond{config: config, policies: set, clients: map[amqp.ConnectionConfig]*rabbitmq.Client{}}
 	if p.home, err = p.client(config.AMQP.Connection); err != nil {
-		policies.Close()
+		set.Close()
 		return nil, err
 	}
 	if p.publisher, err = p.NewPublisher(PublisherConfig{}); err != nil {
@@ -66,10 +67,14 @@ func (p *Pond) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	return p.home.Adopt(p.policies.Middleware(next), next)
 }
 
-// Plugin is a message.RouterPlugin; see [Policies.Plugin].
+// Plugin is a message.RouterPlugin. It stops the router from starting if Config.Handlers
+// has a name that none of its handlers has, as that policy would silently not apply.
+// It also lets the pond hear the error of any publisher that fails a handler's outputs.
 func (p *Pond) Plugin(router *message.Router) error { return p.policies.Plugin(router) }
 
-// Pause stops a handler from fetching; see [Policies.Pause].
+// Pause stops a handler from fetching until [Pond.Resume]. Running calls finish, and
+// what was already fetched keeps its place in the queue. A wrong name is an error once
+// [Pond.Plugin] has run.
 func (p *Pond) Pause(handler string) error { return p.policies.Pause(handler) }
 
 // Resume lets a paused handler fetch again.
@@ -114,7 +119,7 @@ func (p *Pond) NewSubscriber(config SubscriberConfig) (Subscriber, error) {
 		return nil, err
 	}
 	p.subscribes.Store(true)
-	return prefixed[Subscriber](client.NewSubscriber(config, p.policies.certainTiers()...))
+	return prefixed[Subscriber](client.NewSubscriber(config, p.policies.CertainTiers()...))
 }
 
 // Adapt returns config made fit for the stock amqp.NewSubscriber under [Pond.Middleware].
@@ -129,7 +134,7 @@ func (p *Pond) Adapt(config amqp.Config) (amqp.Config, error) {
 		return amqp.Config{}, fmt.Errorf("millpond: %w", scheduler.ErrSerialSubscriber)
 	}
 	p.subscribes.Store(true)
-	return prefixed(client.Adapt(config, p.policies.certainTiers()...))
+	return prefixed(client.Adapt(config, p.policies.CertainTiers()...))
 }
 
 // Close closes the pond's subscribers, which waits for their running handlers, and then its connections.

@@ -18,6 +18,7 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/health"
+	"github.com/millpond-go/millpond/internal/policies"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/rabbitmq"
@@ -27,7 +28,7 @@ var errClosed = fmt.Errorf("the pond is %w", rabbitmq.ErrClosed)
 
 // Pond stands in for a [millpond.Pond].
 type Pond struct {
-	policies *millpond.Policies
+	policies *policies.Set
 	amqp     amqp.Config
 	catchAll string
 	group    *scheduler.Group
@@ -78,7 +79,7 @@ func New(config millpond.Config) (*Pond, error) {
 			hook(outcome)
 		}
 	}
-	if p.policies, err = millpond.NewPolicies(config); err != nil {
+	if p.policies, err = policies.New(policies.Config{AMQP: config.AMQP, OnOutcome: config.OnOutcome, Logger: config.Logger}, config.Default, config.Handlers); err != nil {
 		return nil, fmt.Errorf("millpond: %w", err)
 	}
 	p.life, p.end = context.WithCancel(context.Background())

@@ -13,6 +13,7 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/internal/amqpconfig"
+	"github.com/millpond-go/millpond/internal/policies"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/dedup"
@@ -32,7 +33,7 @@ const (
 type instance struct {
 	*world
 	name       string
-	policies   *millpond.Policies
+	policies   *policies.Set
 	subscriber *scheduler.Subscriber
 	stop       context.CancelFunc
 
@@ -70,7 +71,7 @@ func (w *world) start(place int) {
 		config.Default, config.Handlers = millpond.Policy{}, map[string]millpond.Policy{handlerName: policy}
 	}
 	var err error
-	in.policies, err = millpond.NewPolicies(config)
+	in.policies, err = policies.New(policies.Config{AMQP: config.AMQP, OnOutcome: config.OnOutcome, Logger: config.Logger}, config.Default, config.Handlers)
 	assert.NoError(w.t, err)
 
 	settings, err := amqpconfig.Settings(amqp.NewDurableQueueConfig(""), pick(w, w.slots...), pick(w, w.prefetches...), drainTimeout)

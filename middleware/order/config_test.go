@@ -11,6 +11,7 @@ import (
 	"go.yaml.in/yaml/v3"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/internal/policies"
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
@@ -64,7 +65,7 @@ handlers:
 	assert.Equal(t, retry.InBroker, config.Handlers["inherits"].Retry.Wait)
 	assert.Equal(t, retry.InPlace, config.Handlers["mail"].Retry.Wait)
 	assert.Equal(t, order.ByHeader("account_id"), config.Default.Order.Key)
-	policies, err := millpond.NewPolicies(config)
+	policies, err := policies.New(policies.Config{AMQP: config.AMQP, OnOutcome: config.OnOutcome, Logger: config.Logger}, config.Default, config.Handlers)
 	require.NoError(t, err)
 	defer policies.Close()
 
@@ -117,7 +118,7 @@ func TestABadFileIsRefusedWithItsCause(t *testing.T) {
 	} {
 		config, err := load(t, "default: {"+text+"}")
 		if err == nil {
-			_, err = millpond.NewPolicies(config)
+			_, err = policies.New(policies.Config{AMQP: config.AMQP, OnOutcome: config.OnOutcome, Logger: config.Logger}, config.Default, config.Handlers)
 		}
 		assert.ErrorContains(t, err, want, text)
 	}

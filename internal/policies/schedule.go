@@ -1,4 +1,4 @@
-package millpond
+package policies
 
 import (
 	"context"
@@ -14,15 +14,15 @@ import (
 )
 
 // Schedules returns the schedule header of each of the delayed messages, by which
-// [Pond.Cancel] knows it. It is for a transport to call as it publishes them.
-func (p *Policies) Schedules(vhost, topic string, delayed []*message.Message) []string {
+// Pond.Cancel knows it. It is for a transport to call as it publishes them.
+func (p *Set) Schedules(vhost, topic string, delayed []*message.Message) []string {
 	keys := make([]string, len(delayed))
 	for i, msg := range delayed {
 		keys[i] = cancellation.Key(vhost, topic, msg.UUID)
 	}
 	ctx, cancel := context.WithTimeout(context.Background(), cancelReadTimeout)
 	defer cancel()
-	last, err := lastCancelled(ctx, p.cancelStores(), keys...)
+	last, err := lastCancelled(ctx, p.CancelStores(), keys...)
 	if err != nil {
 		p.config.Logger.Warn("cannot read cancellations; the clock alone tells a rescheduled message from a cancelled one", "topic", topic, "error", err)
 	}
@@ -37,21 +37,14 @@ func (p *Policies) Schedules(vhost, topic string, delayed []*message.Message) []
 	return schedules
 }
 
-// KeepDelays wraps a publisher that stores messages for the pond's to send later, such as an
-// outbox's. A delay then survives even if it was set with delay.WithContext, and [Pond.Cancel]
-// also holds for a message that is still in the outbox.
-func (p *Pond) KeepDelays(pub message.Publisher) message.Publisher {
-	return p.policies.KeepDelays(p.home.VHost(), pub)
-}
-
-// KeepDelays is [Pond.KeepDelays] in one vhost. It is for a transport to call.
-func (p *Policies) KeepDelays(vhost string, pub message.Publisher) message.Publisher {
+// KeepDelays is Pond.KeepDelays in one vhost.
+func (p *Set) KeepDelays(vhost string, pub message.Publisher) message.Publisher {
 	return delayKeeper{pub, p, vhost}
 }
 
 type delayKeeper struct {
 	message.Publisher
-	policies *Policies
+	policies *Set
 	vhost    string
 }
 

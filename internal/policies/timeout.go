@@ -1,4 +1,4 @@
-package millpond
+package policies
 
 import (
 	"context"
@@ -12,10 +12,10 @@ import (
 	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
-// NoTimeout turns off the Timeout that a policy would otherwise inherit.
+// NoTimeout is millpond.NoTimeout.
 const NoTimeout time.Duration = math.MaxInt64
 
-// ErrTimeout is the cause of a call's context once it has run for Policy.Timeout.
+// ErrTimeout is millpond.ErrTimeout.
 var ErrTimeout = errors.New("the handler ran for longer than its Timeout")
 
 // newTimeout returns the innermost middleware. A call that succeeds late has still done its work.

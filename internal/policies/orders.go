@@ -1,4 +1,4 @@
-package millpond
+package policies
 
 import (
 	"maps"
@@ -31,5 +31,5 @@ func newOrders(byDefault *scheduler.Order, named map[string]*chain) *scheduler.O
 	return orders
 }
 
-// Orders returns nil if no handler is ordered. It is for a transport to call.
-func (p *Policies) Orders() *scheduler.Orders { return p.orders }
+// Orders returns nil if no handler is ordered.
+func (p *Set) Orders() *scheduler.Orders { return p.orders }

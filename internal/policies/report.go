@@ -1,4 +1,4 @@
-package millpond
+package policies
 
 import (
 	"context"
@@ -24,9 +24,9 @@ var logLevels = map[delivery.Kind]slog.Level{
 	delivery.Rejected:     slog.LevelError,
 }
 
-func newReporter(config Config) func(Outcome) {
+func newReporter(config Config) func(delivery.Outcome) {
 	logger := config.Logger
-	return func(outcome Outcome) {
+	return func(outcome delivery.Outcome) {
 		if outcome.Kind != delivery.Handled {
 			logOutcome(logger, outcome)
 		}
@@ -43,7 +43,7 @@ func newReporter(config Config) func(Outcome) {
 	}
 }
 
-func logOutcome(logger *slog.Logger, outcome Outcome) {
+func logOutcome(logger *slog.Logger, outcome delivery.Outcome) {
 	level, ok := logLevels[outcome.Kind]
 	if !ok {
 		level = slog.LevelDebug

@@ -1,4 +1,4 @@
-package millpond
+package policies
 
 import (
 	"cmp"
@@ -24,14 +24,15 @@ import (
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
-// Policies is the part of a [Pond] that needs no broker: it picks each handler's policy and
-// nests the middlewares. Only another transport, such as millpondtest, needs one of its own.
-type Policies struct {
-	config Config
-	report func(Outcome)
-	inUse  atomic.Bool
-	logs   *logcount.Handler
-	orders *scheduler.Orders
+// Set is one pond's policies.
+type Set struct {
+	config    Config
+	byDefault policy
+	named     map[string]policy
+	report    func(delivery.Outcome)
+	inUse     atomic.Bool
+	logs      *logcount.Handler
+	orders    *scheduler.Orders
 
 	mu      sync.Mutex
 	chains  map[string]*chain
@@ -48,18 +49,22 @@ type chain struct {
 
 var alwaysPark, _ = poison.New(poison.Config{})
 
-// NewPolicies checks config's policies, and names the handler, field, value and fix of each fault.
-func NewPolicies(config Config) (*Policies, error) {
+// New checks the policies, and names the handler, field, value and fix of each fault.
+func New[P ~fields](config Config, defaultPolicy P, handlers map[string]P) (*Set, error) {
 	logs := logcount.New(cmp.Or(config.Logger, slog.Default()).Handler())
 	config.Logger = slog.New(logs)
-	p := &Policies{config: config, logs: logs, report: newReporter(config), chains: map[string]*chain{}, checked: map[string]bool{}}
-	byDefault, err := p.newChain("", config.Default)
+	p := &Set{config: config, logs: logs, report: newReporter(config), chains: map[string]*chain{}, checked: map[string]bool{}}
+	p.byDefault, p.named = policy(defaultPolicy), map[string]policy{}
+	for name, own := range handlers {
+		p.named[name] = policy(own)
+	}
+	byDefault, err := p.newChain("", p.byDefault)
 	if err != nil {
 		return nil, fmt.Errorf("policy Default: %w", err)
 	}
 	var errs []error
-	for _, name := range slices.Sorted(maps.Keys(config.Handlers)) {
-		chain, err := p.newChain(name, config.Handlers[name].or(config.Default))
+	for _, name := range slices.Sorted(maps.Keys(p.named)) {
+		chain, err := p.newChain(name, p.named[name].or(p.byDefault))
 		if p.chains[name] = chain; err != nil {
 			errs = append(errs, fmt.Errorf("handler %q: %w", name, err))
 		}
@@ -71,13 +76,13 @@ func NewPolicies(config Config) (*Policies, error) {
 	return p, nil
 }
 
-func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
+func (p *Set) newChain(handler string, policy policy) (*chain, error) {
 	poisoner, poisonErr := poison.New(policy.Poison)
 	retrier, retryErr := retry.New(policy.Retry)
 	deduplicator, dedupErr := dedup.New(policy.Dedup)
 	limitRate, limitErr := limit.New(policy.Limit)
 	limitTime, timeoutErr := newTimeout(policy.Timeout)
-	handlerBrake, brakeErr := brake.New(policy.Brake, func(outcome Outcome) {
+	handlerBrake, brakeErr := brake.New(policy.Brake, func(outcome delivery.Outcome) {
 		outcome.Handler = handler
 		p.report(outcome)
 	})
@@ -95,26 +100,26 @@ func (p *Policies) newChain(handler string, policy Policy) (*chain, error) {
 	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, limitRate, p.skipCancelled(policy.Dedup, deduplicator), limitTime}, handlerBrake, policy.Poison.Action == poison.Discard, ordered}, nil
 }
 
-func (p *Policies) chain(handler string) *chain {
+func (p *Set) chain(handler string) *chain {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.chains[handler] == nil {
-		p.chains[handler], _ = p.newChain(handler, p.config.Default) // NewPolicies checked it
+		p.chains[handler], _ = p.newChain(handler, p.byDefault) // New checked it
 	}
 	return p.chains[handler]
 }
 
-// certainTiers are the delays that any subscription will need. With named handlers there
+// CertainTiers are the delays that any subscription will need. With named handlers there
 // are none, since a subscription is not told its handler's name.
-func (p *Policies) certainTiers() []time.Duration {
-	if len(p.config.Handlers) > 0 || p.config.Default.Skip {
+func (p *Set) CertainTiers() []time.Duration {
+	if len(p.named) > 0 || p.byDefault.Skip {
 		return nil
 	}
-	return p.config.Default.Retry.Tiers()
+	return p.byDefault.Retry.Tiers()
 }
 
 // Middleware runs next under its handler's policy, if the message is from one of the pond's subscribers.
-func (p *Policies) Middleware(next message.HandlerFunc) message.HandlerFunc {
+func (p *Set) Middleware(next message.HandlerFunc) message.HandlerFunc {
 	p.inUse.Store(true)
 	type binding struct {
 		sub     *scheduler.Subscription
@@ -143,7 +148,7 @@ func (p *Policies) Middleware(next message.HandlerFunc) message.HandlerFunc {
 
 // Of returns the middlewares that a handler is presumed to have, or nil if it is skipped or no
 // router has the pond's. The handler may yet turn out to have none, so they discard nothing.
-func (p *Policies) Of(handler string) message.HandlerMiddleware {
+func (p *Set) Of(handler string) message.HandlerMiddleware {
 	c := p.chain(handler)
 	if !p.inUse.Load() || len(c.outsideIn) == 0 {
 		return nil
@@ -161,10 +166,8 @@ func (c *chain) around(handler message.HandlerFunc) message.HandlerFunc {
 	return handler
 }
 
-// Plugin is a message.RouterPlugin. It stops the router from starting if Config.Handlers
-// has a name that none of its handlers has, as that policy would silently not apply.
-// It also lets the pond hear the error of any publisher that fails a handler's outputs.
-func (p *Policies) Plugin(router *message.Router) error {
+// Plugin is Pond.Plugin.
+func (p *Set) Plugin(router *message.Router) error {
 	router.AddPublisherDecorators(func(pub message.Publisher) (message.Publisher, error) {
 		if pub == nil {
 			return nil, nil
@@ -177,7 +180,7 @@ func (p *Policies) Plugin(router *message.Router) error {
 		p.checked[name] = true
 	}
 	var errs []error
-	for _, name := range slices.Sorted(maps.Keys(p.config.Handlers)) {
+	for _, name := range slices.Sorted(maps.Keys(p.named)) {
 		if !p.checked[name] {
 			errs = append(errs, fmt.Errorf("millpond: Config.Handlers has a policy for %q, but %w", name, p.noSuchHandler()))
 		}
@@ -185,19 +188,17 @@ func (p *Policies) Plugin(router *message.Router) error {
 	return errors.Join(errs...)
 }
 
-func (p *Policies) noSuchHandler() error {
+func (p *Set) noSuchHandler() error {
 	return fmt.Errorf("the router has no such handler; it has %q", slices.Sorted(maps.Keys(p.checked)))
 }
 
-// Pause stops a handler from fetching until [Policies.Resume]. Running calls finish, and
-// what was already fetched keeps its place in the queue. A wrong name is an error once
-// [Policies.Plugin] has run.
-func (p *Policies) Pause(handler string) error { return p.withBrake(handler, (*brake.Brake).Pause) }
+// Pause is Pond.Pause.
+func (p *Set) Pause(handler string) error { return p.withBrake(handler, (*brake.Brake).Pause) }
 
-// Resume undoes [Policies.Pause], or releases a brake that engaged by itself.
-func (p *Policies) Resume(handler string) error { return p.withBrake(handler, (*brake.Brake).Resume) }
+// Resume undoes [Set.Pause], or releases a brake that engaged by itself.
+func (p *Set) Resume(handler string) error { return p.withBrake(handler, (*brake.Brake).Resume) }
 
-func (p *Policies) withBrake(handler string, use func(*brake.Brake)) error {
+func (p *Set) withBrake(handler string, use func(*brake.Brake)) error {
 	var err error
 	p.mu.Lock()
 	if len(p.checked) > 0 && !p.checked[handler] && p.chains[handler] == nil {
@@ -215,11 +216,11 @@ func (p *Policies) withBrake(handler string, use func(*brake.Brake)) error {
 	return nil
 }
 
-// Report logs an outcome and passes it to Config.OnOutcome. It is for a transport to call.
-func (p *Policies) Report(outcome Outcome) { p.report(outcome) }
+// Report logs an outcome and passes it to Config.OnOutcome.
+func (p *Set) Report(outcome delivery.Outcome) { p.report(outcome) }
 
-// Logger returns Config.Logger with repeated lines counted. It is for a transport to log to.
-func (p *Policies) Logger() *slog.Logger { return p.config.Logger }
+// Logger returns Config.Logger with repeated lines counted.
+func (p *Set) Logger() *slog.Logger { return p.config.Logger }
 
 // Close writes the log's outstanding counts. A transport calls it when all else has ended.
-func (p *Policies) Close() { p.logs.Close() }
+func (p *Set) Close() { p.logs.Close() }
