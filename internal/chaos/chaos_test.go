@@ -19,14 +19,18 @@ func TestChaos(t *testing.T) {
 
 	full := os.Getenv("MILLPOND_CHAOS") == "full"
 	jobs, rate, outage, giveUp := 100_000, 1_000, 4*time.Second, brokerHold
+	orderedLanes := ordered("classic", "quorum")
 	if !full {
+		// Each lane costs dozens of queues on the ladder. These still have each type of queue and of dedup.
+		orderedLanes = slices.DeleteFunc(orderedLanes, func(l Lane) bool { return (l.QueueType == "quorum") != (l.Dedup == Redis) })
 		jobs, rate, outage, giveUp = 5_000, 300, time.Second, patience
 		broker.ShortenHolds()
 	}
 	r := newRun(t, plan{
 		binary:   buildWorker(t),
 		amqpURLs: []string{proxy.URL() + "?heartbeat=3"}, redisURL: redis.URL(), postgresURL: postgres.URL(),
-		queueTypes: []string{"classic", "quorum"}, workerCount: 3, jobs: jobs, rate: rate, alwaysSlowJobs: full,
+		queueTypes: []string{"classic", "quorum"}, orderedLanes: orderedLanes,
+		workerCount: 3, jobs: jobs, rate: rate, alwaysSlowJobs: full,
 	})
 
 	quick := []fault{
@@ -35,7 +39,7 @@ func TestChaos(t *testing.T) {
 	}
 	slow := []fault{
 		crashBroker(broker), crashServer("Redis", redis, outage), crashServer("Postgres", postgres, outage),
-		stallConnections(proxy, outage), memoryAlarm(broker, outage), changePolicy,
+		stallConnections(proxy, outage), memoryAlarm(broker, outage), changePolicy, freezeBriefly, freezePastHeartbeats,
 	}
 	faults := slices.Concat(quick, slow, []fault{deleteEmptyTier(broker.URL()), dropRepeatedly(proxy, 3)})
 	if full {

@@ -21,7 +21,7 @@ func TestCluster(t *testing.T) {
 	r := newRun(t, plan{
 		binary:   buildWorker(t),
 		amqpURLs: urls, redisURL: testenv.RedisURL(t), postgresURL: testenv.PostgresURL(t),
-		queueTypes: []string{"quorum"}, workerCount: 2, jobs: 3_000, rate: 300,
+		queueTypes: []string{"quorum"}, orderedLanes: ordered("quorum")[2:], workerCount: 3, jobs: 3_000, rate: 300,
 	})
 	lane := r.settings.Lanes[0]
 

@@ -19,8 +19,30 @@ type fault struct {
 }
 
 func signalWorker(name string, signal syscall.Signal) fault {
-	return fault{name + " of a worker", func(r *run) { r.replaceWorker(r.random.IntN(len(r.workers)), signal) }}
+	return fault{name + " of a worker", func(r *run) {
+		_, owner := r.pickOwner()
+		r.replaceWorker(owner, signal)
+	}}
 }
+
+// freezeBriefly outlasts the owner's lease but not its connection, so nobody may take over.
+var freezeBriefly = fault{"SIGSTOP of an owner, past its lease", func(r *run) {
+	_, owner := r.pickOwner()
+	r.workers[owner].freeze(func() { time.Sleep(3500 * time.Millisecond) })
+}}
+
+// freezePastHeartbeats wakes the owner with its deliveries in hand, once another has gone on from them.
+var freezePastHeartbeats = fault{"SIGSTOP of an owner, past its heartbeats", func(r *run) {
+	lane, owner := r.pickOwner()
+	w := r.workers[owner]
+	w.freeze(func() {
+		frozen := time.Now()
+		r.ledger.Froze(Freeze{w.cmd.Process.Pid, frozen})
+		require.NotEqual(r.t, owner, r.awaitOwner(lane, frozen))
+		r.awaitOwner(lane, time.Now().Add(time.Second))
+		r.t.Logf("the owner of %s was frozen for %.1fs", lane.Queue(), time.Since(frozen).Seconds())
+	})
+}}
 
 func crashServer(name string, server *testenv.Server, downtime time.Duration) fault {
 	return fault{"kill -9 and restart of " + name, func(*run) {
@@ -91,6 +113,7 @@ func swallowTraffic(proxy *testenv.Proxy) fault {
 // memoryAlarm also kills a worker, at the time when it holds copies that it cannot store.
 func memoryAlarm(broker *testenv.RabbitMQ, duration time.Duration) fault {
 	return fault{"memory alarm, with SIGKILL of a worker", func(r *run) {
+		_, victim := r.pickOwner()
 		broker.Ctl("set_vm_memory_high_watermark", "absolute", "1000")
 		confirmed := -1
 		require.Eventually(r.t, func() bool {
@@ -98,7 +121,6 @@ func memoryAlarm(broker *testenv.RabbitMQ, duration time.Duration) fault {
 			confirmed = r.ledger.Progress().Confirmed
 			return confirmed == before
 		}, patience, duration/2, "the alarm never blocked the producer")
-		victim := r.random.IntN(len(r.workers))
 		r.workers[victim].stop(syscall.SIGKILL)
 		broker.Ctl("set_vm_memory_high_watermark", "0.6")
 		r.workers[victim] = r.startWorker()
@@ -113,6 +135,10 @@ func deleteEmptyTier(amqpURL string) fault {
 		defer channel.Close()
 		for _, lane := range r.settings.Lanes {
 			r.awaitQueue(amqpURL, tier(lane, RareDelay))
+		}
+		// On 4.2.5, deleting a tier as it starts can end all of the node's dead-lettering until a restart.
+		time.Sleep(quorum.SafeAge)
+		for _, lane := range r.settings.Lanes {
 			dropped, err := channel.QueueDelete(tier(lane, RareDelay), false, false, false)
 			require.NoError(r.t, err)
 			require.Zero(r.t, dropped)

@@ -1,4 +1,5 @@
-// Package chaos checks that no message is lost while workers, servers and connections fail.
+// Package chaos checks that no message is lost, and no key loses its order, while workers,
+// servers and connections fail.
 //
 // A producer sends jobs that say how they are to fail. Worker processes report every call
 // of a handler, and a [Ledger] holds those reports, the dead-letter queues and the rows in
@@ -17,6 +18,9 @@ import (
 type Job struct {
 	ID   int
 	Lane Lane
+	// In an ordered lane, Place is the job's among those of its Key. It starts at 1.
+	Key   string `json:",omitempty"`
+	Place int    `json:",omitempty"`
 	// Failures is the retry number from which it succeeds. A doomed job never does.
 	Failures int  `json:",omitempty"`
 	Doomed   bool `json:",omitempty"`
@@ -36,18 +40,34 @@ const RareDelay = 350 * time.Millisecond
 // SlowTime is longer than a link that keeps dropping stays up.
 const SlowTime = 3 * time.Second
 
-// Lane is a work queue of one type, deduplicated by the Postgres inbox or else by Redis.
+// KeyHeader has the key of a job in an ordered lane.
+const KeyHeader = "key"
+
+// Lane is a work queue, and the policy of its handler.
 type Lane struct {
 	QueueType string
-	Inbox     bool
+	Dedup     Dedup
+	// Ordered keeps the order of each key: in Postgres under the inbox, and otherwise in Redis.
+	Ordered bool
 }
+
+// Dedup is what removes a lane's duplicates.
+type Dedup string
+
+// A lane with NoDedup shows the repeats of order itself, which the others would hide.
+const (
+	Redis   Dedup = "redis"
+	Inbox   Dedup = "inbox"
+	NoDedup Dedup = "plain"
+)
 
 // Queue returns the name of the lane's queue and handler.
 func (l Lane) Queue() string {
-	if l.Inbox {
-		return l.QueueType + "-inbox"
+	name := l.QueueType + "-" + string(l.Dedup)
+	if l.Ordered {
+		return name + "-ordered"
 	}
-	return l.QueueType + "-redis"
+	return name
 }
 
 // AMQP returns the lane's config, on the pond's own connection.
@@ -61,9 +81,11 @@ func (l Lane) AMQP() amqp.Config {
 type Call struct {
 	Job int
 	// Copy is the message's UUID. A job that is sent twice has two, each with its own retries.
-	Copy    string
-	Retry   int
-	Started time.Time
+	Copy           string
+	Retry          int
+	Started, Ended time.Time
+	// Worker is the ID of the process.
+	Worker int
 	// RetryDue is the earliest time for the next retry. It is zero if the call succeeded.
 	RetryDue time.Time `json:",omitzero"`
 }

@@ -12,6 +12,8 @@ type Ledger struct {
 	mu       sync.Mutex
 	entries  map[int]*entry
 	progress Progress
+	latest   map[Lane]Call
+	freezes  []Freeze
 }
 
 type entry struct {
@@ -41,7 +43,7 @@ func (l *Ledger) update(id int, change func(*entry)) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	if l.entries == nil {
-		l.entries = map[int]*entry{}
+		l.entries, l.latest = map[int]*entry{}, map[Lane]Call{}
 	}
 	if l.entries[id] == nil {
 		l.entries[id] = &entry{}
@@ -70,6 +72,9 @@ func (l *Ledger) Called(call Call) {
 	l.update(call.Job, func(e *entry) {
 		e.calls = append(e.calls, call)
 		l.progress.Calls++
+		if call.Started.After(l.latest[e.Lane].Started) {
+			l.latest[e.Lane] = call
+		}
 		if call.RetryDue.IsZero() {
 			e.successes++
 			if e.Slow {
@@ -77,6 +82,13 @@ func (l *Ledger) Called(call Call) {
 			}
 		}
 	})
+}
+
+// Latest returns the call that was the last to start in a lane.
+func (l *Ledger) Latest(lane Lane) Call {
+	l.mu.Lock()
+	defer l.mu.Unlock()
+	return l.latest[lane]
 }
 
 // Parked records a copy of the job that was found in a dead-letter queue.
@@ -103,8 +115,10 @@ type Summary struct {
 	Confirmed, Handled, Parked, Calls int
 	// Repeats counts successful calls past a job's first, which at-least-once delivery allows.
 	Repeats int
+	// OrderedCalls is how many calls were checked for their order.
+	OrderedCalls int
 
-	Lost, Early, HealthyParked, RepeatedEffects []int
+	Lost, Early, HealthyParked, RepeatedEffects, OutOfOrder []int
 }
 
 // Summary judges what has been recorded so far.
@@ -134,13 +148,17 @@ func (l *Ledger) Summary() Summary {
 			s.RepeatedEffects = append(s.RepeatedEffects, id)
 		}
 	}
+	for _, calls := range l.callsByKey() {
+		s.OrderedCalls += len(calls)
+		s.OutOfOrder = append(s.OutOfOrder, l.outOfOrder(calls)...)
+	}
 	return s
 }
 
 // handled takes only a committed row for proof under the inbox, where a call that
 // succeeded may yet be rolled back.
 func (e *entry) handled() bool {
-	if e.Lane.Inbox {
+	if e.Lane.Dedup == Inbox {
 		return e.effects > 0
 	}
 	return e.successes > 0
@@ -167,6 +185,9 @@ early             %d
 healthy parked    %d
 handler calls     %d
 repeats           %d
-repeated effects  %d`,
-		s.Confirmed, s.Handled, s.Parked, len(s.Lost), len(s.Early), len(s.HealthyParked), s.Calls, s.Repeats, len(s.RepeatedEffects))
+repeated effects  %d
+ordered calls     %d
+out of order      %d`,
+		s.Confirmed, s.Handled, s.Parked, len(s.Lost), len(s.Early), len(s.HealthyParked), s.Calls, s.Repeats, len(s.RepeatedEffects),
+		s.OrderedCalls, len(s.OutOfOrder))
 }

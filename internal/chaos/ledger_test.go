@@ -11,7 +11,7 @@ func TestLedgerVerdicts(t *testing.T) {
 	at := func(second int) time.Time { return time.Unix(int64(1_000+second), 0) }
 	success := func(retry, started int) Call { return Call{Retry: retry, Started: at(started)} }
 	failure := func(due int) Call { return Call{Started: at(0), RetryDue: at(due)} }
-	inbox, it := Job{Lane: Lane{Inbox: true}}, []int{0}
+	inbox, it := Job{Lane: Lane{Dedup: Inbox}}, []int{0}
 
 	for name, c := range map[string]struct {
 		job     Job

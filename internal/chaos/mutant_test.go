@@ -14,11 +14,22 @@ import (
 	"github.com/millpond-go/millpond/internal/testenv"
 )
 
-// The patch lets a delivery be acked while its copy is still on the way.
-const (
-	patchedFile  = "../../rabbitmq/copier.go"
-	awaitConfirm = "return h.queue.client.store(ctx, p)[0]"
-	skipConfirm  = "go h.queue.client.store(context.WithoutCancel(ctx), p); return nil"
+// patch is a fault for a build of the product.
+type patch struct{ file, old, new string }
+
+var (
+	// skipConfirm lets a delivery be acked while its copy is still on the way.
+	skipConfirm = patch{
+		"../../rabbitmq/copier.go",
+		"return h.queue.client.store(ctx, p)[0]",
+		"go h.queue.client.store(context.WithoutCancel(ctx), p); return nil",
+	}
+	// ignoreTickets still runs a key's calls one at a time, but starts any that finds its key idle.
+	ignoreTickets = patch{
+		"../scheduler/sequencer.go",
+		`k.current == nil && k.book == nil && h.Record.Ticket == ""`,
+		"k.current == nil",
+	}
 )
 
 func TestLedgerCatchesAnAckBeforeTheConfirm(t *testing.T) {
@@ -38,9 +49,22 @@ func TestLedgerCatchesAnAckBeforeTheConfirm(t *testing.T) {
 		r.assertPromisesKept(r.audit(url, patience))
 	})
 	t.Run("the patched build", func(t *testing.T) {
-		r, url := suffer(t, "-overlay", writeOverlay(t))
+		r, url := suffer(t, "-overlay", skipConfirm.overlay(t))
 		require.NotEmpty(t, r.audit(url, 3*lull).Lost)
 	})
+}
+
+// TestChaos runs the real build on the same lane.
+func TestLedgerCatchesABuildThatIgnoresTickets(t *testing.T) {
+	t.Parallel()
+	r := newRun(t, plan{
+		binary:   buildWorker(t, "-overlay", ignoreTickets.overlay(t)),
+		amqpURLs: []string{testenv.AMQPURL(t)}, redisURL: testenv.RedisURL(t), postgresURL: testenv.PostgresURL(t),
+		queueTypes: []string{"classic"}, orderedLanes: ordered("classic")[:1], workerCount: 1, rate: 100,
+	})
+	r.startProducer()
+	require.Eventually(t, func() bool { return len(r.ledger.Summary().OutOfOrder) > 0 }, patience, poll)
+	t.Log(r.ledger.KeyHistory(r.ledger.Summary().OutOfOrder[0]))
 }
 
 // refuseCopies makes the tiers nack for a while, which only a wait for the confirm can notice.
@@ -59,17 +83,17 @@ func (r *run) awaitConfirmed(n int) {
 	require.Eventually(r.t, func() bool { return r.ledger.Progress().Confirmed >= n }, patience, 100*time.Millisecond)
 }
 
-// writeOverlay returns a file for `go build -overlay`, so that the product needs no switch.
-func writeOverlay(t *testing.T) string {
-	original, err := filepath.Abs(patchedFile)
+// overlay returns a file for `go build -overlay`, so that the product needs no switch.
+func (p patch) overlay(t *testing.T) string {
+	original, err := filepath.Abs(p.file)
 	require.NoError(t, err)
 	source, err := os.ReadFile(original)
 	require.NoError(t, err)
-	require.Equal(t, 1, strings.Count(string(source), awaitConfirm), "the patch no longer applies to %s", original)
+	require.Equal(t, 1, strings.Count(string(source), p.old), "the patch no longer applies to %s", original)
 
 	dir := t.TempDir()
 	patched, overlay := filepath.Join(dir, "patched.go"), filepath.Join(dir, "overlay.json")
-	require.NoError(t, os.WriteFile(patched, []byte(strings.Replace(string(source), awaitConfirm, skipConfirm, 1)), 0o600))
+	require.NoError(t, os.WriteFile(patched, []byte(strings.Replace(string(source), p.old, p.new, 1)), 0o600))
 	replacements, err := json.Marshal(map[string]map[string]string{"Replace": {original: patched}})
 	require.NoError(t, err)
 	require.NoError(t, os.WriteFile(overlay, replacements, 0o600))

@@ -63,6 +63,9 @@ func (r *run) startProducer() (stop func()) {
 			})
 		}
 	})
+	for i, lane := range r.orderedLanes {
+		sending.Go(func() { r.produceInOrder(ctx, pond.Publisher(), lane, i) })
+	}
 	stop = sync.OnceFunc(func() {
 		cancel()
 		sending.Wait()
@@ -74,9 +77,37 @@ func (r *run) startProducer() (stop func()) {
 
 // pickLane gives the inbox, which costs a transaction a call, a quarter of the jobs.
 func (r *run) pickLane(random *rand.Rand) Lane {
-	lane := r.settings.Lanes[random.IntN(len(r.settings.Lanes))]
-	lane.Inbox = random.IntN(4) == 0
-	return lane
+	return Lane{QueueType: r.queueTypes[random.IntN(len(r.queueTypes))], Dedup: []Dedup{Inbox, Redis, Redis, Redis}[random.IntN(4)]}
+}
+
+// produceInOrder sends a key's next job only once its last is confirmed, so the queue has them in
+// order whatever is sent again. It adds a twentieth to the run's rate.
+func (r *run) produceInOrder(ctx context.Context, publisher message.Publisher, lane Lane, index int) {
+	const perKeyPerSecond, idsPerLane = 5, 10_000_000
+	random, id := rand.New(rand.NewPCG(r.seed, uint64(2+index))), (1+index)*idsPerLane
+	last := make([]Job, max(2, r.rate/20/perKeyPerSecond))
+	for tick := time.Tick(time.Second / perKeyPerSecond); ctx.Err() == nil; <-tick {
+		if r.ledger.Progress().InFlight > maxInFlight*r.rate {
+			continue
+		}
+		var jobs []Job
+		for i, before := range last {
+			id++
+			job := r.newJob(random, id, lane)
+			job.Key, job.Place = before.Key, before.Place+1
+			switch replaced := random.IntN(3) == 0; {
+			case before.Key == "" || before.Doomed && replaced:
+				job.Key, job.Place = strconv.Itoa(id), 1
+			case before.Doomed: // it must be parked behind that, and never called
+				job.Doomed = true
+			}
+			job.NotBefore = time.Time{} // it would join the queue after later ones
+			if last[i], jobs = job, append(jobs, job); random.IntN(10) == 0 {
+				jobs = append(jobs, job)
+			}
+		}
+		r.send(publisher, jobs)
+	}
 }
 
 func (r *run) newJob(random *rand.Rand, id int, lane Lane) Job {
@@ -113,6 +144,9 @@ func (r *run) send(publisher message.Publisher, jobs []Job) {
 		msg := message.NewMessage(watermill.NewUUID(), payload)
 		msg.SetContext(r.t.Context())
 		middleware.SetCorrelationID(strconv.Itoa(job.ID), msg)
+		if job.Key != "" {
+			msg.Metadata.Set(KeyHeader, job.Key)
+		}
 		if !job.NotBefore.IsZero() {
 			delay.Message(msg, delay.Until(job.NotBefore))
 		}

@@ -13,10 +13,12 @@ import (
 	"testing"
 	"time"
 
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/topology"
 )
 
 const (
@@ -35,12 +37,23 @@ type plan struct {
 	binary                string
 	amqpURLs              []string
 	redisURL, postgresURL string
-	queueTypes            []string
+	queueTypes            []string // each has an unordered lane with Redis, and one with the inbox
+	orderedLanes          []Lane
 	workerCount           int
 	jobs                  int // at least this many are confirmed
 	rate                  int // jobs a second
 	// alwaysSlowJobs has slow jobs meet every fault, and not only the link that keeps dropping.
 	alwaysSlowJobs bool
+}
+
+// ordered returns an ordered lane of each kind.
+func ordered(queueTypes ...string) (lanes []Lane) {
+	for _, queueType := range queueTypes {
+		for _, dedup := range []Dedup{Redis, Inbox, NoDedup} {
+			lanes = append(lanes, Lane{QueueType: queueType, Dedup: dedup, Ordered: true})
+		}
+	}
+	return lanes
 }
 
 // run is a producer, its workers and their ledger.
@@ -67,13 +80,39 @@ func newRun(t *testing.T, p plan) *run {
 		RedisURL: p.redisURL, RedisPrefix: testenv.Name(t), Steps: oldSteps,
 	}
 	for _, queueType := range p.queueTypes {
-		r.settings.Lanes = append(r.settings.Lanes, Lane{queueType, false}, Lane{queueType, true})
+		r.settings.Lanes = append(r.settings.Lanes, Lane{QueueType: queueType, Dedup: Redis}, Lane{QueueType: queueType, Dedup: Inbox})
 	}
+	r.settings.Lanes = append(r.settings.Lanes, p.orderedLanes...)
 	r.createEffects()
+	r.declareRungs()
 	for range p.workerCount {
 		r.workers = append(r.workers, r.startWorker())
 	}
 	return r
+}
+
+// declareRungs makes the ladder's short rungs ahead of the load, which would need over a hundred at once.
+// On 4.2.5, a declare that times out on a busy node can end all of its dead-lettering until a restart.
+func (r *run) declareRungs() {
+	conn, err := amqp091.Dial(r.amqpURLs[0])
+	require.NoError(r.t, err)
+	defer conn.Close()
+	var scheme topology.Scheme
+	plan := scheme.Spine()
+	add := func(owner string, count int) {
+		rungs := scheme.Rungs(owner, 0)
+		plan.Queues = append(plan.Queues, rungs[len(rungs)-count:]...)
+	}
+	const belowSecond, belowMinute = 18, 32
+	add("", belowSecond)
+	for _, lane := range r.settings.Lanes {
+		if lane.Ordered {
+			add(lane.Queue(), belowMinute)
+		} else {
+			add(lane.Queue(), belowSecond)
+		}
+	}
+	require.NoError(r.t, topology.Declare(conn, plan))
 }
 
 func seed(t *testing.T) uint64 {
@@ -121,6 +160,22 @@ func (r *run) awaitFlow(confirmed int) Progress {
 	}
 }
 
+// awaitOwner returns the worker that runs an ordered lane, once one has begun a call after since.
+func (r *run) awaitOwner(lane Lane, since time.Time) int {
+	for deadline := time.Now().Add(patience); ; time.Sleep(poll) {
+		if call := r.ledger.Latest(lane); call.Started.After(since) {
+			return slices.IndexFunc(r.workers, func(w *worker) bool { return w.cmd.Process.Pid == call.Worker })
+		}
+		require.True(r.t, time.Now().Before(deadline), "nobody runs %s", lane.Queue())
+	}
+}
+
+// pickOwner returns an ordered lane and its owner. A fault in a worker that stands by would not test order.
+func (r *run) pickOwner() (Lane, int) {
+	lane := r.orderedLanes[r.random.IntN(len(r.orderedLanes))]
+	return lane, r.awaitOwner(lane, time.Now())
+}
+
 // replaceWorker stops a worker, and starts one with the present settings in its place.
 func (r *run) replaceWorker(i int, signal syscall.Signal) {
 	r.workers[i].stop(signal)
@@ -144,6 +199,12 @@ func (r *run) assertPromisesKept(s Summary) {
 		for _, id := range ids[:min(len(ids), 5)] {
 			r.t.Errorf("one of %d jobs %s: %s", len(ids), broken, r.ledger.History(id))
 		}
+	}
+	for _, id := range s.OutOfOrder[:min(len(s.OutOfOrder), 5)] {
+		r.t.Errorf("one of %d jobs out of order: %s", len(s.OutOfOrder), r.ledger.KeyHistory(id))
+	}
+	for _, lane := range r.orderedLanes {
+		assert.NotZero(r.t, r.ledger.Latest(lane), "%s had calls", lane.Queue())
 	}
 	assert.GreaterOrEqual(r.t, s.Confirmed, r.jobs)
 	assert.Positive(r.t, s.Parked, "doomed jobs were sent")

@@ -97,6 +97,14 @@ func (w *worker) stop(signal syscall.Signal) {
 	}
 }
 
+// freeze stops the process for as long as meanwhile runs.
+func (w *worker) freeze(meanwhile func()) {
+	require.NoError(w.t, w.cmd.Process.Signal(syscall.SIGSTOP))
+	time.Sleep(2 * poll) // the signal takes effect a little later, on each thread
+	meanwhile()
+	require.NoError(w.t, w.cmd.Process.Signal(syscall.SIGCONT))
+}
+
 func (w *worker) logTail() []byte {
 	log, err := os.ReadFile(w.logPath)
 	require.NoError(w.t, err)

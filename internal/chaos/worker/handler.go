@@ -30,15 +30,16 @@ type handler struct {
 }
 
 func (h handler) handle(msg *message.Message) error {
-	call := chaos.Call{Copy: msg.UUID, Retry: retry.Count(msg.Context()), Started: time.Now()}
+	started := time.Now()
+	call := chaos.Call{Copy: msg.UUID, Retry: retry.Count(msg.Context()), Started: started, Worker: os.Getpid()}
 	var job chaos.Job
 	if err := json.Unmarshal(msg.Payload, &job); err != nil {
 		log.Fatalf("message %s is corrupt: %v", msg.UUID, err)
 	}
 	call.Job = job.ID
 	wait, err := h.work(msg.Context(), job, call.Retry)
-	if err != nil {
-		call.RetryDue = time.Now().Add(wait)
+	if call.Ended = time.Now(); err != nil {
+		call.RetryDue = call.Ended.Add(wait)
 	}
 	<-h.ready
 	// One unbuffered write to a pipe, which outlives a SIGKILL.
@@ -51,7 +52,7 @@ func (h handler) handle(msg *message.Message) error {
 // work returns a failure with the least that the next retry must wait.
 func (h handler) work(ctx context.Context, job chaos.Job, retries int) (time.Duration, error) {
 	step := h.steps[min(retries, len(h.steps)-1)]
-	if job.Lane.Inbox {
+	if job.Lane.Dedup == chaos.Inbox {
 		// Before any planned failure, which must roll it back.
 		if _, err := pgstore.Tx(ctx).Exec(ctx, "INSERT INTO effects VALUES ($1)", job.ID); err != nil {
 			return step, err

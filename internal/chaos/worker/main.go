@@ -24,6 +24,9 @@ import (
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/dedup/pgstore"
 	"github.com/millpond-go/millpond/middleware/dedup/redisstore"
+	"github.com/millpond-go/millpond/middleware/order"
+	"github.com/millpond-go/millpond/middleware/order/pgorder"
+	"github.com/millpond-go/millpond/middleware/order/redisorder"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
@@ -51,7 +54,7 @@ func run(ctx context.Context, settings chaos.Settings) error {
 	if err != nil {
 		return err
 	}
-	store := redisstore.New(redis.NewClient(redisOptions)).WithPrefix(settings.RedisPrefix)
+	rdb := redis.NewClient(redisOptions)
 	pool, err := pgxpool.New(ctx, settings.PostgresURL+"&pool_max_conns=9")
 	if err != nil {
 		return err
@@ -64,6 +67,18 @@ func run(ctx context.Context, settings chaos.Settings) error {
 	if err := inbox.CreateTable(ctx); err != nil {
 		return err
 	}
+	orderPool, err := pgxpool.New(ctx, settings.PostgresURL+"&pool_max_conns=2")
+	if err != nil {
+		return err
+	}
+	defer orderPool.Close()
+	orderTable, err := pgorder.New(orderPool, pgorder.Config{})
+	if err != nil {
+		return err
+	}
+	if err := orderTable.CreateTable(ctx); err != nil {
+		return err
+	}
 
 	config := millpond.Config{
 		AMQP:         amqp.NewDurableQueueConfig(settings.AMQPURLs[0]),
@@ -74,14 +89,24 @@ func run(ctx context.Context, settings chaos.Settings) error {
 				Jitter:  settings.Jitter,
 				Rules:   []retry.Rule{{When: retry.Is(errRare), Backoff: rareBackoff(len(settings.Steps))}},
 			},
-			Dedup: dedup.Config{Store: store, Key: dedup.ByCorrelationID, Lease: 3 * time.Second},
+			Dedup: dedup.Config{Key: dedup.ByCorrelationID, Lease: 3 * time.Second},
 		},
 		Handlers: map[string]millpond.Policy{},
 	}
 	for _, lane := range settings.Lanes {
-		if lane.Inbox {
-			config.Handlers[lane.Queue()] = millpond.Policy{Dedup: dedup.Config{Inbox: inbox}}
+		policy := millpond.Policy{Order: order.Config{Store: redisorder.New(rdb).WithPrefix(settings.RedisPrefix + ":order:")}}
+		switch lane.Dedup {
+		case chaos.Redis:
+			policy.Dedup.Store = redisstore.New(rdb).WithPrefix(settings.RedisPrefix)
+		case chaos.Inbox:
+			policy.Dedup.Inbox, policy.Order.Store = inbox, orderTable
+		case chaos.NoDedup:
+			policy.Dedup.Store = dedup.None
 		}
+		if lane.Ordered {
+			policy.Order.Key = order.ByHeader(chaos.KeyHeader)
+		}
+		config.Handlers[lane.Queue()] = policy
 	}
 	pond, err := millpond.New(config)
 	if err != nil {
