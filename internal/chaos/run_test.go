@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -97,7 +98,7 @@ func (r *run) declareRungs() {
 	conn, err := amqp091.Dial(r.amqpURLs[0])
 	require.NoError(r.t, err)
 	defer conn.Close()
-	var scheme topology.Scheme
+	scheme := layout.Of(topology.Scheme{})
 	plan := scheme.Spine()
 	add := func(owner string, count int) {
 		rungs := scheme.Rungs(owner, 0)
