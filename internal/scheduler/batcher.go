@@ -94,12 +94,14 @@ func (b *batcher) dispatch() {
 	for b.running < b.most && len(b.pending) > 0 {
 		n, bytes := len(b.pending), b.bytes
 		if len(b.approaching) > 0 {
-			n = b.pendingBefore(b.approaching[0].sequence)
+			if n = b.pendingBefore(b.approaching[0].sequence); n == 0 {
+				return
+			}
 			for _, m := range b.pending[n:] {
 				bytes -= m.held.size
 			}
 		}
-		if n == 0 || n < b.Size && bytes < b.MaxBytes && !b.cannotGrow() && !b.hasWaited() {
+		if n < b.Size && bytes < b.MaxBytes && !b.cannotGrow() && !b.hasWaited() {
 			return
 		}
 		b.start(min(n, b.Size))
