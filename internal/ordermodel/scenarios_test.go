@@ -189,3 +189,17 @@ func TestARedeliveryIsNotSkippedOnceAnEarlierOneHasRunAgain(t *testing.T) {
 		})
 	})
 }
+
+func TestAClosedBookOutlastsAnOutageThatHoldsUpItsRedeliveries(t *testing.T) {
+	scenario(t, func(w *world) {
+		in := w.join(0)
+		w.send("a", 0, retry.Snooze(2*time.Second))
+		second := w.send("a", 0)
+		w.after(5200*ms, func() { // between two renewals, so that its next channel has the same lease
+			in.channel.lose(0)
+			in.storeDownUntil = time.Now().Add(2 * lostAfter)
+			w.returned = append(w.returned, w.copies[0]) // as if its ack had been lost
+			assert.Equal(t, 1, second.successes)
+		})
+	})
+}

@@ -17,6 +17,9 @@ const (
 	bookRecord   = "key:"
 )
 
+// catchUpFor is time for the copies and redeliveries to arrive that an outage or a pause has held up.
+const catchUpFor = 10 * time.Second
+
 type closedBook struct {
 	key   *keyState
 	until time.Time
@@ -113,7 +116,13 @@ func (q *sequencer) bookClosed(k *keyState) {
 
 // forgetClosed deletes the books of which no copy can be left.
 func (q *sequencer) forgetClosed() {
-	now := time.Now()
+	s, now := q.scheduler, time.Now()
+	if !s.mayStart() || !s.session.consumed {
+		q.heldUp = now
+	}
+	if now.Sub(q.heldUp) < catchUpFor {
+		return
+	}
 	for ; len(q.closed) > 0 && now.After(q.closed[0].until); q.closed[0], q.closed = (closedBook{}), q.closed[1:] {
 		switch k := q.closed[0].key; {
 		case k.book == nil || k.book.Open():

@@ -163,9 +163,8 @@ func (l *lease) renewAndReview() bool {
 				k.changed()
 			}
 		}
-		if q.sendOverdueAway(); s.mayStart() && s.session.consumed { // or else copies are held up
-			q.forgetClosed()
-		}
+		q.sendOverdueAway()
+		q.forgetClosed()
 	})
 	return true
 }
@@ -237,14 +236,15 @@ func (l *lease) release() bool {
 			s.sequencer = nil
 		}
 	}
-	forgets := s.sub.isKnownUnordered()
 	s.mu.Unlock()
 	if needed {
 		return false
 	}
 	_, _, _ = l.renew(0)
-	if forgets && l.order != nil { // or other instances would go on presuming that the queue is ordered
-		l.owner = s.id
+	if actual := s.sub.orderOfHandler(); s.sub.Handler() != "" && actual != l.order { // so that other instances need not find out for themselves
+		if l.owner = s.id; actual != nil {
+			l.owner += ":" + actual.Handler
+		}
 		_, _, _ = l.renew(0)
 	}
 	s.noteStore(nil)

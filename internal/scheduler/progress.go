@@ -159,6 +159,9 @@ func (k *keyState) issue(h *held) {
 		k.openBook()
 		q.blocked[k] = struct{}{}
 	}
+	if h.Redelivered { // with a ticket it runs, even if it was handled
+		h.session.repeating[k.key] = struct{}{}
+	}
 	h.place.number, h.place.issued = k.book.Issue(h.Fingerprint), true
 	k.changed()
 }

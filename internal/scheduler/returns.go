@@ -10,23 +10,33 @@ import "context"
 // startOrderedConsumer does nothing yet if the old consumer has a delivery that is about to be acked.
 func (s *scheduler) startOrderedConsumer(ctx context.Context, session *Session, prefetch int) error {
 	s.mu.Lock() // an update would wake the window's loop, to try again at once
-	prefetch, saved := s.prepareReturns(session, prefetch)
+	q := s.sequencer
+	prefetch, window, saved := s.prepareReturns(session, prefetch)
 	s.mu.Unlock()
 	if saved == nil {
 		return nil
 	}
 	select {
 	case <-saved:
-		return s.startConsumer(ctx, session, prefetch)
 	case <-ctx.Done():
 		return context.Cause(ctx)
 	}
+	if err := s.startConsumer(ctx, session, prefetch); err != nil {
+		return err
+	}
+	s.update(func() {
+		if window < q.window { // only the broker's answer shows that the earlier acks have arrived
+			q.setWindow(window)
+		}
+	})
+	return nil
 }
 
-// prepareReturns returns the prefetch to use once saved is closed, or nil if no consumer may start.
-func (s *scheduler) prepareReturns(session *Session, want int) (prefetch int, saved chan struct{}) {
+// prepareReturns returns the prefetch to use once saved is closed, and how many deliveries can then
+// be unacked. saved is nil if no consumer may start.
+func (s *scheduler) prepareReturns(session *Session, want int) (prefetch, window int, saved chan struct{}) {
 	if s.session != session || s.stopping() || s.sequencer == nil || len(s.waiting()) > 0 {
-		return 0, nil
+		return 0, 0, nil
 	}
 	q, unacked := s.sequencer, 0
 	for h := range s.started {
@@ -35,7 +45,7 @@ func (s *scheduler) prepareReturns(session *Session, want int) (prefetch int, sa
 		}
 		if k := h.place.key; k != nil && h.place.number == 0 {
 			if k.issueToAll(); h.place.number == 0 {
-				return 0, nil
+				return 0, 0, nil
 			}
 		}
 		unacked++
@@ -44,7 +54,7 @@ func (s *scheduler) prepareReturns(session *Session, want int) (prefetch int, sa
 		prefetch = max(want, q.window)
 	}
 	session.consumed = true
-	return prefetch, q.setWindow(unacked + prefetch)
+	return prefetch, unacked + prefetch, q.setWindow(max(q.window, unacked+prefetch))
 }
 
 // issueToAll gives tickets to the key's deliveries in memory, which stay there.

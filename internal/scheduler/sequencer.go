@@ -37,6 +37,7 @@ type sequencer struct {
 	unsaved  map[string]*keyState // by record name; nil for the window
 	nextSave chan struct{}
 	closed   []closedBook // in the order in which they can be forgotten
+	heldUp   time.Time    // when deliveries last could not start
 }
 
 type success struct {
