@@ -38,13 +38,13 @@ func (s stored) String() string { return fmt.Sprintf("%s[%s]", s.job, s.record()
 
 // broker is one quorum queue, with its delay queues and its dead letters. The world's lock guards it.
 type broker struct {
-	returned, ready []stored // the returned are delivered first
-	waiting         int
-	parked          []stored
-	copies          []stored // all that were ever made
-	channels        []*channel
-	ordered         bool
-	owner           *channel
+	returned, ready    []stored // the returned are delivered first
+	waiting            int
+	parked             []stored
+	copies             []stored // all that were ever made
+	channels           []*channel
+	ordered, everOwned bool
+	owner              *channel
 }
 
 // channel implements [scheduler.Channel].
@@ -143,7 +143,7 @@ func (c *channel) Own(context.Context) error {
 	err := c.call(func() {
 		if c.owner == nil {
 			c.logf("owns the queue")
-			c.owner, refusal = c, nil
+			c.owner, c.everOwned, refusal = c, true, nil
 		}
 	})
 	if err != nil {
@@ -160,6 +160,9 @@ func (c *channel) end() {
 	c.cut, c.closed = true, true
 	for _, consumer := range slices.Backward(c.consumers) {
 		for _, f := range consumer.unacked {
+			if !c.everOwned && c.storeFailed { // so two instances may have been seeking their handler at once
+				c.excuse(f.job, "is returned before order began")
+			}
 			again := f.stored
 			if again.returns++; again.returns <= deliveryLimit {
 				c.returned = append(c.returned, again)
@@ -275,6 +278,9 @@ func (f *fetched) Delay(ctx context.Context, wait scheduler.Wait, record deliver
 	c := f.channel
 	return f.copy(ctx, record, func(s stored) {
 		c.logf("sends %s to wait %s", s, wait.Delay)
+		if !c.everOwned {
+			c.excuse(s.job, "has left the queue before order began")
+		}
 		if c.vanishes && c.fails(0.01) {
 			c.excuse(s.job, "vanishes")
 			s.gone = true

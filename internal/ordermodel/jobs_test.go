@@ -121,7 +121,7 @@ func (w *world) checkCall(k *key, j *job) {
 	if j.key != "" && k.running != nil && !k.running.dead {
 		w.failf("%s runs beside another call of its key, on %s", j, k.running.name)
 	}
-	if j.successes > 0 && !w.mayRepeat && !j.excused {
+	if j.successes > 0 && !w.mayRepeat && !j.excused && (j.id != "" || !w.faulty) { // a copy can come twice
 		w.failf("%s is repeated, with no fault to excuse that", j)
 	}
 	if skipped := w.firstOwed(k, j.number); skipped != nil && !j.excused && (j.successes == 0 || !w.mayRepeatAnywhere(j)) {

@@ -33,7 +33,7 @@ func (s orderStore) call(ctx context.Context, name string, do func(order.Store))
 	time.Sleep(s.latency())
 	defer s.lock()()
 	if down || s.losesAnswer || s.fails(0.005) || ctx.Err() != nil {
-		s.losesAnswer = false
+		s.losesAnswer, s.storeFailed = false, true
 		return errStoreDown
 	}
 	return nil

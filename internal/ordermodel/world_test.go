@@ -41,13 +41,14 @@ type world struct {
 
 	mu sync.Mutex
 	broker
-	orders     order.Store
-	instances  [3]*instance
-	started    int
-	progressed time.Time // when a job last used up a failure, or had its first success
-	jobs       []*job
-	keys       map[string]*key
-	onStep     func(in *instance, step string)
+	orders      order.Store
+	instances   [3]*instance
+	started     int
+	progressed  time.Time // when a job last used up a failure, or had its first success
+	jobs        []*job
+	keys        map[string]*key
+	onStep      func(in *instance, step string)
+	storeFailed bool
 	// calm ends the faults, and over the restarts.
 	calm, over             bool
 	mayRepeat, storeForgot bool

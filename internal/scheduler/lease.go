@@ -77,7 +77,7 @@ func (s *scheduler) takeLease(ctx context.Context, order *Order) *lease {
 	}
 	s.update(func() {
 		if order != nil && previous != s.lastOwner { // what this process remembers may have been overtaken
-			s.sequencer, s.earlier, s.justBefore = nil, nil, nil
+			s.sequencer = nil
 		}
 		s.lease, s.leaseEnded, s.lastOwner, l.wanted = l, l.ended, l.owner, ctx.Err() == nil
 		s.leases++

@@ -139,6 +139,7 @@ func (s *scheduler) loadSequencer(ctx context.Context, order *Order) *sequencer 
 	}
 	q := newSequencer(s, order)
 	q.load(records)
+	s.update(func() { s.earlier, s.justBefore = nil, nil }) // they must not say that more was handled than the books do
 	return q
 }
 
