@@ -51,7 +51,8 @@ linters:
           files:
             - "${config-path}/*.go"
             - "${config-path}/{middleware,rabbitmq,topology}/**"
-            - "!${config-path}/middleware/dedup/{redisstore,pgstore}/**"
+            - "${config-path}/internal/{policies,scheduler,layout}/**"
+            - "!${config-path}/middleware/*/{redis,pg}*/**"
             - "!$test"
           deny:
             - { pkg: github.com/redis/, desc: &light users of the core must not have to compile this }
