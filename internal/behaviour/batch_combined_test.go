@@ -194,3 +194,20 @@ func TestBatchesFillInOrderWithNoMiddleware(t *testing.T) {
 		assert.Equal(t, [][]string{numbered(10), numbered(20)[10:]}, b.calls.all())
 	})
 }
+
+func TestAMessageThatNeverFailedAloneIsNotParkedWithItsBatch(t *testing.T) {
+	instantly(t, func(t *testing.T) {
+		s := newService(t, inMemory, steps(time.Second))
+		b := batches{result: func(_ context.Context, ids []string, _ []*message.Message) error {
+			if slices.ContainsFunc(ids, func(id string) bool { return keyOf(id) == "bad" }) {
+				return errBoom
+			}
+			return nil
+		}}
+		s.handle(millpond.SubscriberConfig{}, b.handler(batch.Config{}))
+		s.send(slices.Concat(keyed(20, "bad")[:10], keyed(1, "good"), keyed(20, "bad")[10:])...)
+		time.Sleep(10 * time.Minute)
+		assert.ElementsMatch(t, keyed(20, "bad"), idsOf(s.of(delivery.Parked)))
+		assert.Equal(t, []string{"good.0"}, idsOf(s.of(delivery.Handled)))
+	})
+}

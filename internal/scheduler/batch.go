@@ -49,6 +49,8 @@ type InBatch struct {
 	// A failure shows no outage if it was BesideSuccess, and counts as one with the others of its FailureGroup.
 	BesideSuccess bool
 	FailureGroup  string
+	// FailedWithOthers says that splitting stopped before it, so it may be healthy and is not to be given up.
+	FailedWithOthers bool
 }
 
 // BatchCall is one call of a batch handler. Its error is that of the members that it gives no result.
@@ -124,6 +126,7 @@ var inDelivery = Middleware(func(_ *Delivery, next message.HandlerFunc, msg *mes
 
 func (b *Batching) join(d *Delivery, msg *message.Message) error {
 	m := &Member{Delivery: d, Message: msg, Life: msg.Context(), batching: b, joined: time.Now(), released: make(chan struct{})}
+	d.FailedWithOthers = false
 	h, isHeld := d.settler.(*held)
 	switch {
 	case !isHeld || d.RunsAlone:

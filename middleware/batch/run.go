@@ -72,6 +72,9 @@ func (r *run) search() error {
 			part[0].SetResult(err)
 			suspects, testsAlone = 0, true
 			if inARow++; inARow == outageAfterSuccess || inARow == outageAfter && !r.succeeded {
+				for _, m := range pending[1:] {
+					m.FailedWithOthers = true
+				}
 				return err
 			}
 			if last := len(pending) - 1; inARow == outageAfter-1 && !r.succeeded && last > 1 { // neighbours are often alike

@@ -127,7 +127,7 @@ func (r *retrier) Decide(d *scheduler.Delivery, err error) error {
 	backoff, _ := r.backoffFor(err)
 	delay, ok := backoff.Delay(record.Retries)
 	if !ok {
-		return exhaustedError{err}
+		return giveUp(d, err)
 	}
 	if after, ok := errors.AsType[afterError](err); ok {
 		delay = max(after.delay, minAfter)
@@ -137,10 +137,17 @@ func (r *retrier) Decide(d *scheduler.Delivery, err error) error {
 	return r.delay(d, delivery.Retried, err, delay, record)
 }
 
+func giveUp(d *scheduler.Delivery, err error) error {
+	if d.FailedWithOthers {
+		return d.PutOff(err)
+	}
+	return exhaustedError{err}
+}
+
 func (r *retrier) delay(d *scheduler.Delivery, kind delivery.Kind, err error, delay time.Duration, record delivery.Record) error {
 	delay = min(delay, span.Max)
 	if r.MaxAge > 0 && time.Since(record.FirstFailed) > r.MaxAge-delay {
-		return exhaustedError{fmt.Errorf("%w (given up at the age limit of %s)", err, r.MaxAge)}
+		return giveUp(d, fmt.Errorf("%w (given up at the age limit of %s)", err, r.MaxAge))
 	}
 	return d.Delay(kind, err, scheduler.Wait{Delay: delay, Listed: slices.Contains(r.tiers, delay)}, record)
 }
