@@ -21,6 +21,9 @@ const (
 	// In memory it waits long only behind running calls, and while it keeps no other key out of the window.
 	shortHold = time.Second
 	longHold  = 5 * time.Minute
+	// Copies that come scrambled, as from a replay, are kept for this long after their key last moved.
+	// Were they sent away again, each would be absent when its turn came.
+	gapHold = time.Minute
 )
 
 const parkedBehind = "parked behind an earlier message of its key, which failed with: "
@@ -54,7 +57,12 @@ func (k *keyState) isNear(number uint64) bool {
 	case number > b.Last && time.Since(b.Resume) > nearResume: // the first may be behind a backlog
 		return false
 	}
-	return k.untilResume() < nearResume && k.untilTurn(number) < nearTurn
+	return k.isMoving() && k.untilTurn(number) < nearTurn
+}
+
+// isMoving reports whether the key's first is about to come, or has not been missed for long.
+func (k *keyState) isMoving() bool {
+	return time.Until(k.book.Resume) < nearResume && time.Since(k.book.Resume) < min(gapHold, k.sequencer.LostAfter/2)
 }
 
 // noteOutOfTurn gives up on the key's first message once a copy that was due long after it has
@@ -152,7 +160,7 @@ func (q *sequencer) sendOverdueAway() {
 	clogged := s.isWindowFull() && s.busy < s.Concurrency && s.mayStart()
 	for k := range q.crowded {
 		limit := longHold
-		if clogged || k.current == nil {
+		if clogged || k.current == nil && (k.book == nil || !k.isMoving()) {
 			limit = shortHold
 		}
 		if k.heldFor(limit) {
