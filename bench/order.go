@@ -31,13 +31,13 @@ const orderKeys = 10_000
 func orderJobs() []job {
 	unordered := wholeJob.with(func(w *work) { w.failEvery = 0 })
 	ordered := unordered.with(func(w *work) { w.ordered = true })
-	failing := ordered.with(func(w *work) { w.failEvery, w.tier, w.messages = 100, time.Second, 200_000 })
-	short := failing.with(func(w *work) { w.messages = 20_000 })
-	whole := failing.with(func(w *work) { w.prefetchCount = 65_535 })
+	failing := ordered.with(func(w *work) { w.failEvery, w.tier, w.messages = 100, time.Second, 150_000 })
+	narrow := failing.with(func(w *work) { w.messages = 10_000 })
+	wide := failing.with(func(w *work) { w.messages, w.prefetchCount = 30_000, 4096 })
 	jobs := []job{
 		race("main/order: 10,000 keys, no failures", ordered.drains("ordered", ours(viaPond, inRedis)), unordered.drains("unordered", ours(viaPond, inRedis))),
 		race("main/order: 10,000 keys, 1% fail once into a 1 s tier", failing.drains("millpond", ours(viaPond, inRedis)),
-			short.drains("sharded workers, prefetch 1,024", sharded(withRueidis(0))), whole.drains("sharded workers, prefetch 65,535", sharded(withRueidis(0)))),
+			narrow.drains("sharded workers, prefetch 1,024", sharded(withRueidis(0))), wide.drains("sharded workers, prefetch 4,096", sharded(withRueidis(0)))),
 		{"main/order: other keys while some are blocked", besideBlockedKeys},
 		{"main/order: hand-over", handOver},
 	}

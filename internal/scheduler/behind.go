@@ -104,7 +104,7 @@ func (k *keyState) see(number uint64) {
 func (k *keyState) sendAway(h *held) {
 	q, b := k.sequencer, k.book
 	k.see(h.place.number)
-	q.scheduler.pace.recent++
+	q.scheduler.pace.passed++
 	if b.Parked {
 		reason := fmt.Errorf("%s%s", parkedBehind, b.Error)
 		q.scheduler.setAside(h, func(d *Delivery) error {
