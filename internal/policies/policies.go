@@ -97,7 +97,11 @@ func (p *Set) newChain(handler string, policy policy) (*chain, error) {
 	if err := errors.Join(retryErr, dedupErr, poisonErr, brakeErr, orderErr, limitErr, timeoutErr); err != nil || policy.Skip {
 		return &chain{}, err
 	}
-	return &chain{[]message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, limitRate, p.skipCancelled(policy.Dedup, deduplicator), limitTime}, handlerBrake, policy.Poison.Action == poison.Discard, ordered}, nil
+	outsideIn := []message.HandlerMiddleware{poisoner, retrier, handlerBrake.Middleware, limitRate, p.skipCancelled(policy.Dedup, deduplicator), limitTime}
+	if ordered != nil {
+		outsideIn = append(outsideIn, scheduler.CheckLease)
+	}
+	return &chain{outsideIn, handlerBrake, policy.Poison.Action == poison.Discard, ordered}, nil
 }
 
 func (p *Set) chain(handler string) *chain {

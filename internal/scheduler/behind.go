@@ -103,6 +103,9 @@ func (k *keyState) see(number uint64) {
 // sendAway has a ticketed delivery wait in the broker, or parks it behind its key's first.
 func (k *keyState) sendAway(h *held) {
 	q, b := k.sequencer, k.book
+	if h.place.number > b.Next { // it was not running, and if it is to blame it will show that in its turn
+		h.Record.Suspicions = 0
+	}
 	k.see(h.place.number)
 	q.scheduler.pace.passed++
 	if b.Parked {

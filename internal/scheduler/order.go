@@ -126,3 +126,12 @@ func (h *held) readKey(order *Order) {
 		h.keyErr = fmt.Errorf("Order.Key: %w", err)
 	}
 }
+
+// CheckLease is the innermost middleware of an ordered handler. The lease may have ended
+// while those further out waited for a store.
+var CheckLease = Middleware(func(d *Delivery, next message.HandlerFunc, msg *message.Message) ([]*message.Message, error) {
+	if h, ok := d.settler.(*held); ok && h.place.key != nil && !h.place.key.sequencer.lease.Load().valid() {
+		return nil, d.Postpone(errLeaseEnded)
+	}
+	return next(msg)
+}, nil)
