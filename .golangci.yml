@@ -64,6 +64,9 @@ linters:
             - { pkg: golang.org/x/term, desc: *light }
             - { pkg: github.com/millpond-go/millpond/middleware/dedup/redisstore, desc: *light }
             - { pkg: github.com/millpond-go/millpond/middleware/dedup/pgstore, desc: *light }
+            - { pkg: github.com/millpond-go/millpond/middleware/order/redisorder, desc: *light }
+            - { pkg: github.com/millpond-go/millpond/middleware/order/pgorder, desc: *light }
+            - { pkg: github.com/millpond-go/millpond/middleware/limit/redislimit, desc: *light }
         cmd:
           files: ["$all", "!${config-path}/cmd/**", "!$test"]
           deny:

@@ -13,8 +13,8 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -29,10 +29,10 @@ func TestDedupLetsAnEditThroughOnce(t *testing.T) {
 	} {
 		t.Run(name, func(t *testing.T) {
 			t.Parallel()
-			r := rig.New(t, millpond.Config{Default: millpond.Policy{
+			r := testpond.New(t, millpond.Config{Default: millpond.Policy{
 				Retry: retry.Config{Backoff: retry.Steps(10 * time.Millisecond)}, Dedup: dedup.Config{Store: dedup.NewMemoryStore(0), Key: key},
 			}})
-			var calls rig.Calls
+			var calls testpond.Calls
 			r.Handle(1, func(msg *message.Message) error {
 				// The second call for "good" is the edit's, whose mark must last through a retry.
 				if n := calls.Add(msg); string(msg.Payload) == "bad" || n == 2 {

@@ -11,9 +11,9 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/scheduler"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/topology"
@@ -99,8 +99,8 @@ func (y *yard) park(n int) {
 
 func (y *yard) awaitDepth(queue string, n int) {
 	y.t.Helper()
-	for deadline := time.Now().Add(rig.Patience); testenv.Depth(y.t, y.url, queue) != n && time.Now().Before(deadline); {
-		time.Sleep(rig.Tick)
+	for deadline := time.Now().Add(testpond.Patience); testenv.Depth(y.t, y.url, queue) != n && time.Now().Before(deadline); {
+		time.Sleep(testpond.Tick)
 	}
 	require.Equal(y.t, n, testenv.Depth(y.t, y.url, queue), "messages ready in %s", queue)
 }
@@ -109,7 +109,7 @@ func (y *yard) awaitNoConsumers(queue string) {
 	require.Eventually(y.t, func() bool {
 		q, err := y.ch.QueueDeclarePassive(queue, true, false, false, false, nil)
 		return err == nil && q.Consumers == 0 && q.Messages > 0
-	}, rig.Patience, rig.Tick)
+	}, testpond.Patience, testpond.Tick)
 }
 
 func (y *yard) setPolicy(definition map[string]any) {

@@ -19,8 +19,8 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/pgtable"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/order"
@@ -30,7 +30,7 @@ import (
 
 // accounts is an ordered service. A body "a.2" has the key "a".
 type accounts struct {
-	*rig.Rig
+	*testpond.Service
 	t      *testing.T
 	config millpond.Config
 	client *deadletter.Client
@@ -46,7 +46,7 @@ var waitsAnHour = retry.Steps(time.Hour, time.Hour)
 // newAccounts parks in table, if that is not nil.
 func newAccounts(t *testing.T, backoff retry.Backoff, table *pgtable.Table, failing ...string) *accounts {
 	a := &accounts{t: t, failing: failing}
-	a.config = millpond.Config{AMQP: rig.QueueConfig(testenv.AMQPURL(t), "classic"), Default: millpond.Policy{
+	a.config = millpond.Config{AMQP: testpond.QueueConfig(testenv.AMQPURL(t), "classic"), Default: millpond.Policy{
 		Retry: retry.Config{Backoff: backoff}, Brake: brake.Config{Failures: brake.Never},
 		Order: order.Config{Store: order.NewMemoryStore(), Key: order.ByFunc(func(msg *message.Message) string {
 			key, _, _ := strings.Cut(string(msg.Payload), ".")
@@ -67,7 +67,7 @@ func newAccounts(t *testing.T, backoff retry.Backoff, table *pgtable.Table, fail
 }
 
 func (a *accounts) start() {
-	a.Rig = rig.New(a.t, a.config)
+	a.Service = testpond.New(a.t, a.config)
 	a.Queue = "accounts"
 	a.Handle(4, func(msg *message.Message) error {
 		a.mu.Lock()
@@ -93,7 +93,7 @@ func (a *accounts) awaitHandled(want ...string) {
 		defer a.mu.Unlock()
 		return slices.Clone(a.handled)
 	}
-	assert.Eventually(a.t, func() bool { return len(handled()) >= len(want) }, rig.Patience, rig.Tick)
+	assert.Eventually(a.t, func() bool { return len(handled()) >= len(want) }, testpond.Patience, testpond.Tick)
 	require.Equal(a.t, want, handled())
 	assert.Empty(a.t, a.Outcomes(delivery.OrderLost))
 }
@@ -231,7 +231,7 @@ func TestAMessageThatIsPurgedOrSentElsewhereGivesUpItsPlace(t *testing.T) {
 			require.Eventually(t, func() bool {
 				_, _, err := a.keys.List(ctx, 0)
 				return errors.Is(err, deadletter.ErrNoOwner)
-			}, rig.Patience, rig.Tick)
+			}, testpond.Patience, testpond.Tick)
 
 			if table != nil {
 				alone, err := deadletter.Open(deadletter.Config{Store: table})
@@ -248,7 +248,7 @@ func TestAMessageThatIsPurgedOrSentElsewhereGivesUpItsPlace(t *testing.T) {
 			assert.NotContains(t, testenv.Take(t, a.URL, "other").Headers, "millpond-ticket")
 
 			a.start()
-			require.Eventually(t, func() bool { key, _ := a.keys.Get(ctx, "a"); return key.Behind == 3 }, rig.Patience, rig.Tick)
+			require.Eventually(t, func() bool { key, _ := a.keys.Get(ctx, "a"); return key.Behind == 3 }, testpond.Patience, testpond.Tick)
 			done(t, 4)(a.keys.Replay(ctx, "a", deadletter.KeyOptions{}))
 			a.awaitHandled("a.1", "a.2", "a.4", "a.5")
 		})

@@ -12,7 +12,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/topology"
 )

@@ -17,8 +17,8 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/layout"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -28,8 +28,8 @@ import (
 
 func TestReplayedAndShovelledMessagesGetAFreshBudget(t *testing.T) {
 	t.Parallel()
-	r := rig.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(10 * time.Millisecond)}}})
-	var calls rig.Calls
+	r := testpond.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(10 * time.Millisecond)}}})
+	var calls testpond.Calls
 	r.Handle(1, func(msg *message.Message) error { calls.Add(msg); return errors.New("broken") })
 	r.Send(r.Queue, "a")
 	r.Await(delivery.Parked, 1)
@@ -54,8 +54,8 @@ func TestReplayedAndShovelledMessagesGetAFreshBudget(t *testing.T) {
 
 func TestAReplayEndsThoughItsMessagesFailStraightBack(t *testing.T) {
 	t.Parallel()
-	r := rig.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Never}}})
-	var calls rig.Calls
+	r := testpond.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Never}}})
+	var calls testpond.Calls
 	r.Handle(16, func(msg *message.Message) error { calls.Add(msg); return errors.New("broken") })
 	ch := testenv.Channel(t, r.URL)
 	const n = 100

@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 )
 
 const maxMessageSize = 100_000

@@ -11,8 +11,8 @@ import (
 
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/layout"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -50,7 +50,7 @@ func TestStatus(t *testing.T) {
 			assert.Equal(t, []any{"gone", false, 1}, []any{gone.Name, gone.Exists, gone.HeldBack()})
 			assert.Equal(t, []int{1, 3, 2}, []int{q.Messages, q.Waiting(), q.Parked()})
 			assert.Equal(t, []deadletter.Depth{{Name: "millpond.delay.1h", Exists: true, Messages: 1}}, status.Ladder)
-		}, rig.Patience, 20*rig.Tick)
+		}, testpond.Patience, 20*testpond.Tick)
 	})
 }
 

@@ -18,9 +18,9 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/layout"
-	"github.com/millpond-go/millpond/internal/rig"
 	"github.com/millpond-go/millpond/internal/scheduler"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -89,7 +89,7 @@ func listWaiting(t *testing.T, w *deadletter.Waiting, filter deadletter.Filter) 
 
 func TestWokenRetriesRunNowAndKeepTheirCount(t *testing.T) {
 	t.Parallel()
-	r := rig.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour, time.Hour)}}})
+	r := testpond.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour, time.Hour)}}})
 	r.Handle(4, func(msg *message.Message) error {
 		if string(msg.Payload) == "unlisted" {
 			return retry.After(assert.AnError, 61*time.Minute)
@@ -154,7 +154,7 @@ func TestLookingMakesNothingEarlyAndHoldsNothingBack(t *testing.T) {
 		case d := <-arrivals:
 			assert.Equal(t, "0", string(d.Body))
 			assert.False(t, time.Now().Before(delivery.ReadRecord(wire.Lookup(d.Headers)).Due), "early")
-		case <-time.After(rig.Patience):
+		case <-time.After(testpond.Patience):
 			t.Error("the message never came")
 		}
 		break
@@ -261,7 +261,7 @@ func TestAWakeThatIsCutShortLosesNothing(t *testing.T) {
 					}
 				}
 				return err == nil && len(bodies) == n
-			}, rig.Patience, rig.Tick)
+			}, testpond.Patience, testpond.Tick)
 			if name == "cancelled" {
 				assert.Equal(t, n, arrived)
 			}

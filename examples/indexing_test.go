@@ -15,8 +15,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/examples/indexing"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 )
 
 // searchIndex records the requests that it accepts. The first save of the kettle hangs until its
@@ -78,7 +78,7 @@ func TestIndexing(t *testing.T) {
 	require.Zero(t, producer.awaitExit())
 
 	doomed := start(t, env, "consumer", "-speed=15")
-	require.Eventually(t, func() bool { hung, _ := index.state(); return hung }, rig.Patience, rig.Tick)
+	require.Eventually(t, func() bool { hung, _ := index.state(); return hung }, testpond.Patience, testpond.Tick)
 	doomed.await(1, "handled")
 	doomed.kill()
 	assert.Equal(t, []string{`{"product":"teapot","version":1}`}, items(doomed.logged("handled")), "the kettle's removal waits for its save")

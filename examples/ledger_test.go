@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 )
 
 func TestLedger(t *testing.T) {
@@ -35,6 +35,6 @@ func TestLedger(t *testing.T) {
 		var closed int
 		err := conn.QueryRow(t.Context(), `SELECT count(*) FROM accounts WHERE NOT open AND cents = 0`).Scan(&closed)
 		return err == nil && closed == 2
-	}, rig.Patience, rig.Tick)
+	}, testpond.Patience, testpond.Tick)
 	p.interrupt()
 }

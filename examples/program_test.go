@@ -15,7 +15,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 )
 
 var binDir string
@@ -92,7 +92,7 @@ func (p *program) awaitExit() int {
 	p.t.Helper()
 	select {
 	case <-p.exited:
-	case <-time.After(rig.Patience):
+	case <-time.After(testpond.Patience):
 		p.t.Fatal("the program did not end")
 	}
 	return p.cmd.ProcessState.ExitCode()
@@ -123,7 +123,7 @@ func (p *program) logged(msg string, items ...string) []line {
 
 func (p *program) await(n int, msg string, items ...string) []line {
 	p.t.Helper()
-	require.Eventually(p.t, func() bool { return len(p.logged(msg, items...)) >= n }, rig.Patience, 5*rig.Tick,
+	require.Eventually(p.t, func() bool { return len(p.logged(msg, items...)) >= n }, testpond.Patience, 5*testpond.Tick,
 		"%d lines of %q %q", n, msg, items)
 	return p.logged(msg, items...)
 }

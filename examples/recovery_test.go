@@ -6,7 +6,7 @@ import (
 
 	"github.com/stretchr/testify/assert"
 
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 )
 
 var recoveryKeys = map[string]string{"payment.due": "payments", "parcel.eu.sent": "shipping"}

@@ -9,8 +9,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 )
 
 func TestRequestReply(t *testing.T) {
@@ -36,7 +36,7 @@ func TestRequestReply(t *testing.T) {
 
 	require.EventuallyWithT(t, func(c *assert.CollectT) {
 		assert.Equal(c, 3, proxy.Open(), "one connection each to declare, to publish and to read requests")
-	}, rig.Patience, 5*rig.Tick)
+	}, testpond.Patience, 5*testpond.Tick)
 	var queues []struct{ Name string }
 	testenv.Management(t, http.MethodGet, "/api/queues/"+testenv.VHost(url), nil, &queues)
 	require.NotEmpty(t, queues)

@@ -7,8 +7,8 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 )
 
 func TestStockMoves(t *testing.T) {
@@ -17,7 +17,7 @@ func TestStockMoves(t *testing.T) {
 	p := start(t, []string{"AMQP_URL=" + broker, "POSTGRES_URL=" + database}, "stockmoves", "-speed=600")
 	require.Eventually(t, func() bool {
 		return testenv.Depth(t, broker, "moves.dlq") == 2 && len(p.logged("millpond: duplicate")) > 0
-	}, rig.Patience, 10*rig.Tick)
+	}, testpond.Patience, 10*testpond.Tick)
 	p.interrupt()
 
 	conn, err := pgx.Connect(t.Context(), database)

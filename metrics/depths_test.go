@@ -16,8 +16,8 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/health"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/metrics"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -33,7 +33,7 @@ func open(t *testing.T, config deadletter.Config) *deadletter.Client {
 
 func TestDepthsFollowTheBroker(t *testing.T) {
 	t.Parallel()
-	r := rig.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour)}}})
+	r := testpond.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour)}}})
 	r.Queue = "q"
 	r.Handle(1, func(msg *message.Message) error {
 		if string(msg.Payload) == "hopeless" {
@@ -107,7 +107,7 @@ func TestAlertRulesNameRealSeries(t *testing.T) {
 
 func TestJitteredRetriesCountUnderTheirOwnQueue(t *testing.T) {
 	t.Parallel()
-	r := rig.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour), Jitter: 0.001}}})
+	r := testpond.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour), Jitter: 0.001}}})
 	for queue, failure := range map[string]error{"a": assert.AnError, "b": retry.After(assert.AnError, time.Hour+time.Second)} {
 		r.Router.AddConsumerHandler(queue, queue, r.Subscriber(millpond.SubscriberConfig{Concurrency: 4}), func(*message.Message) error { return failure })
 	}

@@ -11,8 +11,8 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/health"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/metrics"
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -21,7 +21,7 @@ import (
 func TestHealthCountsTwoSubscriptionsToOneQueueThroughAnOutage(t *testing.T) {
 	t.Parallel()
 	proxy := testenv.NewProxy(t, testenv.AMQPURL(t))
-	r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(proxy.URL(), "classic")})
+	r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(proxy.URL(), "classic")})
 	for _, handler := range []string{"one", "two"} {
 		r.Router.AddConsumerHandler(handler, "q", r.Subscriber(millpond.SubscriberConfig{}), failOnBad)
 	}
@@ -59,7 +59,7 @@ func TestAHungCallIsCountedApartFromALongJob(t *testing.T) {
 func TestABlockedKeyShowsInTheGaugesAndNotInTheHandlersTimes(t *testing.T) {
 	t.Parallel()
 	outcomes := metrics.New(metrics.Config{})
-	r := rig.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome, Default: millpond.Policy{
+	r := testpond.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome, Default: millpond.Policy{
 		Retry: retry.Config{Backoff: retry.Steps(time.Second, time.Second)},
 		Order: order.Config{Key: order.ByRoutingKey, Store: order.NewMemoryStore()},
 	}})

@@ -17,8 +17,8 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/metrics"
 	"github.com/millpond-go/millpond/middleware/batch"
 	"github.com/millpond-go/millpond/middleware/dedup"
@@ -50,7 +50,7 @@ func scrape(t *testing.T, collectors ...prometheus.Collector) map[string]float64
 
 func awaitSeries(t *testing.T, collector prometheus.Collector, want map[string]float64) {
 	t.Helper()
-	require.EventuallyWithT(t, func(c *assert.CollectT) { assert.Subset(c, scrape(t, collector), want) }, rig.Patience, 5*rig.Tick)
+	require.EventuallyWithT(t, func(c *assert.CollectT) { assert.Subset(c, scrape(t, collector), want) }, testpond.Patience, 5*testpond.Tick)
 }
 
 func failOnBad(msg *message.Message) error {
@@ -63,7 +63,7 @@ func failOnBad(msg *message.Message) error {
 func TestOutcomesFollowAMessageToItsParkingAndReplay(t *testing.T) {
 	t.Parallel()
 	outcomes := metrics.New(metrics.Config{QueueLabel: func(string) string { return "q" }})
-	r := rig.New(t, millpond.Config{
+	r := testpond.New(t, millpond.Config{
 		OnOutcome: outcomes.OnOutcome,
 		Default:   millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(10*time.Millisecond, 10*time.Millisecond)}},
 	})
@@ -93,7 +93,7 @@ func TestOutcomesFollowAMessageToItsParkingAndReplay(t *testing.T) {
 func TestAParkedOutputIsCountedBesideItsHandledInput(t *testing.T) {
 	t.Parallel()
 	outcomes := metrics.New(metrics.Config{})
-	r := rig.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome})
+	r := testpond.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome})
 	r.Router.AddHandler("h", "q", r.Subscriber(millpond.SubscriberConfig{}), "nowhere", r.Publisher(), message.PassthroughHandler)
 	r.Run()
 	r.Send("q", "event")
@@ -110,7 +110,7 @@ func TestAHandlerIsPausedUntilItsStoreIsUpAndItsBrakeReleased(t *testing.T) {
 	client := redis.NewClient(options)
 	t.Cleanup(func() { _ = client.Close() })
 	outcomes := metrics.New(metrics.Config{})
-	r := rig.New(t, millpond.Config{
+	r := testpond.New(t, millpond.Config{
 		OnOutcome: outcomes.OnOutcome,
 		Default:   millpond.Policy{Dedup: dedup.Config{Store: redisstore.New(client).WithPrefix(testenv.Name(t))}},
 	})
@@ -140,7 +140,7 @@ func TestAHandlerIsPausedUntilItsStoreIsUpAndItsBrakeReleased(t *testing.T) {
 func TestBatchesAndRatesAreMeasured(t *testing.T) {
 	t.Parallel()
 	outcomes := metrics.New(metrics.Config{})
-	r := rig.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome, Default: millpond.Policy{Limit: limit.Config{Rate: limit.Per(4, time.Second)}}})
+	r := testpond.New(t, millpond.Config{OnOutcome: outcomes.OnOutcome, Default: millpond.Policy{Limit: limit.Config{Rate: limit.Per(4, time.Second)}}})
 	r.Queue = "q"
 	r.Handle(1, batch.Handler(batch.Config{Size: 3, Wait: time.Minute}, func(context.Context, []*message.Message) error { return nil }))
 	r.Send("q", "a", "b", "c")

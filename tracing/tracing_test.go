@@ -23,8 +23,8 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/order"
@@ -52,7 +52,7 @@ func children(recorder *tracetest.SpanRecorder, parent trace.SpanContext) (spans
 func TestRetriesParkingAndReplayAreInTheProducersTrace(t *testing.T) {
 	t.Parallel()
 	tracer, own, recorder := record()
-	r := rig.New(t, millpond.Config{OnOutcome: tracer.OnOutcome, Default: millpond.Policy{
+	r := testpond.New(t, millpond.Config{OnOutcome: tracer.OnOutcome, Default: millpond.Policy{
 		Retry: retry.Config{Backoff: retry.Steps(10 * time.Millisecond)},
 		Dedup: dedup.Config{Store: dedup.NewMemoryStore(100)},
 	}})
@@ -77,7 +77,7 @@ func TestRetriesParkingAndReplayAreInTheProducersTrace(t *testing.T) {
 	fixed.Store(true)
 	replayAll(t, r, "orders")
 	r.Await(delivery.Handled, 2)
-	require.Eventually(t, func() bool { return len(recorder.Ended()) == 11 }, rig.Patience, rig.Tick)
+	require.Eventually(t, func() bool { return len(recorder.Ended()) == 11 }, testpond.Patience, testpond.Tick)
 
 	sent, names := children(recorder, checkout.SpanContext())
 	require.Equal(t, []string{"send orders"}, names)
@@ -110,7 +110,7 @@ func TestRetriesParkingAndReplayAreInTheProducersTrace(t *testing.T) {
 func TestAParkedOutputIsAFailedSpanUnderItsSend(t *testing.T) {
 	t.Parallel()
 	tracer, _, recorder := record()
-	r := rig.New(t, millpond.Config{OnOutcome: tracer.OnOutcome})
+	r := testpond.New(t, millpond.Config{OnOutcome: tracer.OnOutcome})
 	r.Router.AddMiddleware(tracer.Middleware)
 	pub := tracer.Publisher(r.Publisher())
 	r.Router.AddHandler("billing", "orders", r.Subscriber(millpond.SubscriberConfig{}), "invoices", pub, func(*message.Message) ([]*message.Message, error) {
@@ -136,7 +136,7 @@ func TestAParkedOutputIsAFailedSpanUnderItsSend(t *testing.T) {
 func TestABlockedMessageIsNoFailureAndALostOrderIs(t *testing.T) {
 	t.Parallel()
 	tracer, _, recorder := record()
-	r := rig.New(t, millpond.Config{OnOutcome: tracer.OnOutcome, Default: millpond.Policy{
+	r := testpond.New(t, millpond.Config{OnOutcome: tracer.OnOutcome, Default: millpond.Policy{
 		Retry: retry.Config{Backoff: retry.Steps(time.Hour)},
 		Order: order.Config{Key: order.ByRoutingKey, Store: order.NewMemoryStore()},
 	}})
@@ -150,7 +150,7 @@ func TestABlockedMessageIsNoFailureAndALostOrderIs(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, testenv.Channel(t, r.URL).Publish("", "orders", false, false, publishing))
 
-	require.Eventually(t, func() bool { return len(recorder.Ended()) == 3 }, rig.Patience, rig.Tick)
+	require.Eventually(t, func() bool { return len(recorder.Ended()) == 3 }, testpond.Patience, testpond.Tick)
 	spans, names := children(recorder, trace.SpanContext{})
 	require.ElementsMatch(t, []string{"retried orders", "blocked orders", "order_lost orders"}, names)
 	assert.Equal(t, codes.Unset, spans[slices.Index(names, "blocked orders")].Status().Code)
@@ -187,7 +187,7 @@ func TestAnAttemptsStatus(t *testing.T) {
 func TestAFailedPublishFailsItsSpan(t *testing.T) {
 	t.Parallel()
 	tracer, _, recorder := record()
-	r := rig.New(t, millpond.Config{})
+	r := testpond.New(t, millpond.Config{})
 	err := tracer.Publisher(r.Publisher()).Publish(r.Queue, message.NewMessage("lost", nil))
 	require.ErrorIs(t, err, rabbitmq.ErrUnroutable)
 	require.Len(t, recorder.Ended(), 1)
@@ -195,7 +195,7 @@ func TestAFailedPublishFailsItsSpan(t *testing.T) {
 	assert.NotEmpty(t, errorType(recorder.Ended()[0]))
 }
 
-func replayAll(t *testing.T, r *rig.Rig, queue string) {
+func replayAll(t *testing.T, r *testpond.Service, queue string) {
 	t.Helper()
 	client, err := deadletter.Open(deadletter.Config{URL: r.URL})
 	require.NoError(t, err)

@@ -13,15 +13,15 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/internal/layout"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/rabbitmq"
 	"github.com/millpond-go/millpond/topology"
 )
 
 // heldVHost is a vhost with a pond that publishes to the topic exchange "events".
 type heldVHost struct {
-	*rig.Rig
+	*testpond.Service
 	shell
 	ch *amqp091.Channel
 }
@@ -32,9 +32,9 @@ func newHeldVHost(t *testing.T) heldVHost {
 	config := amqp.NewDurableTopicConfig(url, "events", "unused")
 	config.Exchange.Durable = true
 	return heldVHost{
-		Rig:   rig.New(t, millpond.Config{AMQP: config}),
-		shell: shell{t: t, flags: []string{"--url", url, "--management-url", testenv.ManagementURL(t)}},
-		ch:    testenv.Channel(t, url),
+		Service: testpond.New(t, millpond.Config{AMQP: config}),
+		shell:   shell{t: t, flags: []string{"--url", url, "--management-url", testenv.ManagementURL(t)}},
+		ch:      testenv.Channel(t, url),
 	}
 }
 
@@ -55,7 +55,7 @@ func (v heldVHost) awaitHeld(to topology.Destination, n int) {
 		}
 		testenv.Management(t, "GET", "queues/"+testenv.VHost(v.URL)+"/"+layout.Of(topology.Scheme{}).Exit(to).Name, nil, &exit)
 		return exit.Held == n
-	}, rig.Patience, 250*time.Millisecond)
+	}, testpond.Patience, 250*time.Millisecond)
 }
 
 func (v heldVHost) listen(queue, exchange, key string) {
@@ -98,7 +98,7 @@ func TestParkHeldFreesOtherKeysAndAReplayDeliversTheRest(t *testing.T) {
 		select {
 		case out = <-done:
 			running = false
-		case <-time.After(rig.Tick):
+		case <-time.After(testpond.Tick):
 			assert.ErrorIs(t, v.Publisher().Publish(unheard, message.NewMessage("live", nil)), rabbitmq.ErrUnroutable)
 		}
 	}

@@ -16,7 +16,7 @@ import (
 
 	"github.com/millpond-go/millpond/deadletter/pgtable"
 	"github.com/millpond-go/millpond/internal/display"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 )
 
 const parked = `{"version":1,"headers":{"reason_poisoned":"order 1 \u001b[2J\u009b\u202egone","handler_poisoned":"bill\u0007ing","k\u001b":"\r"},"properties":{"message_id":"m1"},"body":"\u001b]0;x\u0007"}

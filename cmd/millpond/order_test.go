@@ -10,8 +10,8 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/millpond-go/millpond"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -19,7 +19,7 @@ import (
 
 func TestBlockedKeysFromStatusToSkipAndReplay(t *testing.T) {
 	t.Parallel()
-	r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(testenv.AMQPURL(t), "classic"), Default: millpond.Policy{
+	r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(testenv.AMQPURL(t), "classic"), Default: millpond.Policy{
 		Retry: retry.Config{Backoff: retry.Never},
 		Order: order.Config{Store: order.NewMemoryStore(), Key: order.ByFunc(func(msg *message.Message) string { return string(msg.Payload[:1]) })},
 	}})

@@ -11,17 +11,17 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
 func newQueueVHost(t *testing.T) heldVHost {
 	t.Parallel()
-	r := rig.New(t, millpond.Config{})
+	r := testpond.New(t, millpond.Config{})
 	r.Queue = "q"
-	return heldVHost{Rig: r, ch: testenv.Channel(t, r.URL), shell: shell{t: t, flags: []string{"--url", r.URL, "--management-url", testenv.ManagementURL(t)}}}
+	return heldVHost{Service: r, ch: testenv.Channel(t, r.URL), shell: shell{t: t, flags: []string{"--url", r.URL, "--management-url", testenv.ManagementURL(t)}}}
 }
 
 func (v heldVHost) declareQueues(names ...string) {

@@ -20,8 +20,8 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/console"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/metrics"
 )
 
@@ -35,7 +35,7 @@ func dashboards(t *testing.T, config deadletter.Config, queue string) (page, ser
 	require.NoError(t, err)
 	defer ui.Close()
 	registry := prometheus.NewRegistry()
-	registry.MustRegister(metrics.NewDepths(client, metrics.DepthConfig{Queues: []string{queue}, Timeout: rig.Patience}))
+	registry.MustRegister(metrics.NewDepths(client, metrics.DepthConfig{Queues: []string{queue}, Timeout: testpond.Patience}))
 	get := func(handler http.Handler, query string) string {
 		response := httptest.NewRecorder()
 		handler.ServeHTTP(response, httptest.NewRequest(http.MethodGet, "http://localhost/"+query, nil))
@@ -45,7 +45,7 @@ func dashboards(t *testing.T, config deadletter.Config, queue string) (page, ser
 	require.Eventually(t, func() bool {
 		page = get(ui, "") + get(ui, "?queue="+url.QueryEscape(queue))
 		return strings.Contains(page, "Waiting to retry")
-	}, rig.Patience, rig.Tick)
+	}, testpond.Patience, testpond.Tick)
 	return page, series
 }
 
@@ -77,7 +77,7 @@ func TestThePrintedCommandMendsAHarmfulPolicy(t *testing.T) {
 
 	run(0, "dlq", "import", "--", queue)
 	run(0, "topology", "verify", "--", queue)
-	pond := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(config.URL, "classic"), ManagementURL: config.ManagementURL})
+	pond := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(config.URL, "classic"), ManagementURL: config.ManagementURL})
 	_, err = pond.Subscriber(millpond.SubscriberConfig{}).Subscribe(t.Context(), queue)
 	require.NoError(t, err)
 	page, series = dashboards(t, config, queue)
@@ -168,7 +168,7 @@ func TestOnABrokerWithNoStatisticsAndNoTransientQueues(t *testing.T) {
 		if !refusesTransient {
 			t.Skip("RabbitMQ 3.10 cannot be made to refuse them")
 		}
-		pond := rig.New(t, millpond.Config{AMQP: amqp.NewNonDurableQueueConfig(config.URL)})
+		pond := testpond.New(t, millpond.Config{AMQP: amqp.NewNonDurableQueueConfig(config.URL)})
 		_, err := pond.Subscriber(millpond.SubscriberConfig{}).Subscribe(t.Context(), "fleeting")
 		assert.ErrorContains(t, err, `queue "fleeting" is neither durable nor exclusive`)
 		assert.ErrorContains(t, err, "use a NewDurable one")

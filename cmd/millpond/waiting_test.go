@@ -13,15 +13,15 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter/pgtable"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
 
 func TestAnOutageFromWaitingToWoken(t *testing.T) {
 	t.Parallel()
-	r := rig.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour), Jitter: 0.001}}})
+	r := testpond.New(t, millpond.Config{Default: millpond.Policy{Retry: retry.Config{Backoff: retry.Steps(time.Hour), Jitter: 0.001}}})
 	r.Queue = "mail 100%"
 	r.Handle(4, func(msg *message.Message) error {
 		if retry.Count(msg.Context()) == 0 {

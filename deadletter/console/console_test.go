@@ -20,8 +20,8 @@ import (
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/console"
 	"github.com/millpond-go/millpond/deadletter/console/internal/scene"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 )
 
 func send(t *testing.T, request *http.Request) (*http.Response, string) {
@@ -50,7 +50,7 @@ func await(t *testing.T, link string, texts ...string) (page string) {
 		for _, text := range texts {
 			assert.Contains(c, page, text)
 		}
-	}, rig.Patience, 5*rig.Tick)
+	}, testpond.Patience, 5*testpond.Tick)
 	return page
 }
 

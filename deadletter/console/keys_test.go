@@ -13,7 +13,7 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter/console"
 	"github.com/millpond-go/millpond/deadletter/console/internal/scene"
-	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -23,7 +23,7 @@ func TestABlockedKeyIsListedSkippedOnceAndReplayed(t *testing.T) {
 	t.Parallel()
 	const key = " <b>a&b "
 	s := scene.New(t, "plain")
-	r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(s.URL, "classic"), Default: millpond.Policy{
+	r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(s.URL, "classic"), Default: millpond.Policy{
 		Retry: retry.Config{Backoff: retry.Never},
 		Order: order.Config{Store: order.NewMemoryStore(), Key: order.ByFunc(func(*message.Message) string { return key })},
 	}})

@@ -13,8 +13,8 @@ import (
 	"github.com/millpond-go/millpond/deadletter/console"
 	"github.com/millpond-go/millpond/deadletter/console/internal/scene"
 	"github.com/millpond-go/millpond/deadletter/pgtable"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -30,11 +30,11 @@ func TestReplayWhatAPondParkedInATable(t *testing.T) {
 	require.NoError(t, table.CreateTable(t.Context()))
 
 	s := scene.New(t)
-	r := rig.New(t, millpond.Config{
-		AMQP:    rig.QueueConfig(s.URL, "classic"),
+	r := testpond.New(t, millpond.Config{
+		AMQP:    testpond.QueueConfig(s.URL, "classic"),
 		Default: millpond.Policy{Poison: poison.Config{Action: poison.ParkIn(table)}},
 	})
-	var calls rig.Calls
+	var calls testpond.Calls
 	r.Handle(1, func(msg *message.Message) error {
 		if calls.Add(msg) == 1 {
 			return retry.Permanent(assert.AnError)

@@ -17,8 +17,8 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/pgtable"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -35,8 +35,8 @@ func newTable(t *testing.T, url string, config pgtable.Config) (*pgtable.Table, 
 
 // failing is a service whose handler fails every message into a table.
 type failing struct {
-	*rig.Rig
-	calls  rig.Calls
+	*testpond.Service
+	calls  testpond.Calls
 	pool   *pgxpool.Pool
 	source *deadletter.Source
 }
@@ -44,7 +44,7 @@ type failing struct {
 func startFailing(t *testing.T, databaseURL string) *failing {
 	table, pool := newTable(t, databaseURL, pgtable.Config{})
 	require.NoError(t, table.CreateTable(t.Context()))
-	f := &failing{pool: pool, Rig: rig.New(t, millpond.Config{Default: millpond.Policy{
+	f := &failing{pool: pool, Service: testpond.New(t, millpond.Config{Default: millpond.Policy{
 		Retry: retry.Config{Backoff: retry.Never}, Poison: poison.Config{Action: poison.ParkIn(table)},
 	}})}
 	f.Handle(4, func(msg *message.Message) error { f.calls.Add(msg); return errors.New("order 7 is\x00broken\xff") })

@@ -14,8 +14,8 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -67,7 +67,7 @@ func TestEachOrderIsBilledAndAnnouncedOnce(t *testing.T) {
 
 	t.Run("and a delay in the context survives the outbox", func(t *testing.T) {
 		const wait = 2 * time.Second // longer than the forwarder takes to poll
-		pond, began := rig.New(t, millpond.Config{AMQP: amqp.NewDurableQueueConfig(amqpURL)}).Pond, time.Now()
+		pond, began := testpond.New(t, millpond.Config{AMQP: amqp.NewDurableQueueConfig(amqpURL)}).Pond, time.Now()
 		require.NoError(t, pgx.BeginFunc(t.Context(), conn, func(tx pgx.Tx) error {
 			outbox, err := newOutbox(pond, tx)
 			require.NoError(t, err)
@@ -93,7 +93,7 @@ func TestAnEventThatNoQueueTakesIsParkedAndLaterOnesFlow(t *testing.T) {
 	order("tea")
 	serve(t, amqpURL, postgresURL)
 
-	require.Eventually(t, func() bool { return testenv.Depth(t, amqpURL, "millpond.dlq") == 1 }, rig.Patience, 5*rig.Tick)
+	require.Eventually(t, func() bool { return testenv.Depth(t, amqpURL, "millpond.dlq") == 1 }, testpond.Patience, 5*testpond.Tick)
 	client, err := deadletter.Open(deadletter.Config{URL: amqpURL})
 	require.NoError(t, err)
 	defer client.Close()
@@ -118,7 +118,7 @@ func TestAnEventThatNoQueueTakesIsParkedAndLaterOnesFlow(t *testing.T) {
 	require.Eventually(t, func() bool {
 		var left int
 		return conn.QueryRow(t.Context(), "SELECT count(*) FROM watermill_outbox").Scan(&left) == nil && left == 0
-	}, rig.Patience, 5*rig.Tick, "the outbox never emptied")
+	}, testpond.Patience, 5*testpond.Tick, "the outbox never emptied")
 	require.Zero(t, testenv.Depth(t, amqpURL, "invoices"))
 	require.Zero(t, testenv.Depth(t, amqpURL, "millpond.dlq"))
 	require.Equal(t, []string{"tea", "milk"}, billed(t, conn))

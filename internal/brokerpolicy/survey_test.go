@@ -13,7 +13,7 @@ import (
 	"github.com/millpond-go/millpond/internal/brokerpolicy"
 	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/management"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
 

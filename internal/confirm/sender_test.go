@@ -13,7 +13,7 @@ import (
 
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/scheduler"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 )
 
 const patience = 45 * time.Second

@@ -22,7 +22,7 @@ import (
 	"github.com/millpond-go/millpond/internal/keepalive"
 	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
 

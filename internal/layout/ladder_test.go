@@ -14,7 +14,7 @@ import (
 
 	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/queuespec"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
 

@@ -8,8 +8,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/deadletter"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 )
 
 func TestADLQDoesNotSeemToEmptyWhileItIsRead(t *testing.T) {
@@ -27,7 +27,7 @@ func TestADLQDoesNotSeemToEmptyWhileItIsRead(t *testing.T) {
 		require.NoError(t, err)
 		return status.Queues[0].Parked()
 	}
-	require.Eventually(t, func() bool { return parked() == 1 }, rig.Patience, rig.Tick)
+	require.Eventually(t, func() bool { return parked() == 1 }, testpond.Patience, testpond.Tick)
 
 	for _, err := range client.Source(queue).List(t.Context(), deadletter.Filter{}) {
 		require.NoError(t, err)

@@ -16,8 +16,8 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/brake"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/dedup/pgstore"
@@ -71,7 +71,7 @@ func postEntries(t *testing.T, pool *pgxpool.Pool, store order.Store) {
 	_, err = pool.Exec(t.Context(), "CREATE TABLE entries (id serial, account text, number int)")
 	require.NoError(t, err)
 
-	r := rig.New(t, millpond.Config{Handlers: map[string]millpond.Policy{"post": {
+	r := testpond.New(t, millpond.Config{Handlers: map[string]millpond.Policy{"post": {
 		Order: order.Config{Key: order.ByHeader("account"), Store: store},
 		Dedup: dedup.Config{Inbox: inbox},
 		Retry: retry.Config{

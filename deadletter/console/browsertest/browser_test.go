@@ -17,7 +17,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/millpond-go/millpond/internal/rig"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 )
 
 // chromium is the one process in which every test opens its windows.
@@ -34,7 +34,7 @@ func TestMain(m *testing.M) {
 		log.Fatal("chromium is not on PATH")
 	}
 	ctx, cancel := chromedp.NewExecAllocator(context.Background(), append(chromedp.DefaultExecAllocatorOptions[:],
-		chromedp.ExecPath(path), chromedp.DisableGPU, chromedp.StartTimeout(rig.Patience),
+		chromedp.ExecPath(path), chromedp.DisableGPU, chromedp.StartTimeout(testpond.Patience),
 		chromedp.Flag("no-sandbox", os.Geteuid() == 0), chromedp.Flag("hide-scrollbars", true),
 		chromedp.Flag("disable-background-networking", true), chromedp.Flag("disable-component-update", true), chromedp.Flag("disable-quic", true),
 	)...)
@@ -142,7 +142,7 @@ func (w window) await(selector string, texts ...string) {
 		for _, text := range texts {
 			assert.Contains(c, shown, text)
 		}
-	}, rig.Patience, 5*rig.Tick)
+	}, testpond.Patience, 5*testpond.Tick)
 }
 
 func (w window) until(expression string) {
@@ -150,7 +150,7 @@ func (w window) until(expression string) {
 	require.Eventually(w.t, func() bool {
 		holds, _ := chromedp.Run(w.ctx, chromedp.Evaluate[bool](expression))
 		return holds
-	}, rig.Patience, 5*rig.Tick, expression)
+	}, testpond.Patience, 5*testpond.Tick, expression)
 }
 
 func evaluate[T any](w window, expression string) T {

@@ -12,7 +12,7 @@ import (
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/console"
 	"github.com/millpond-go/millpond/deadletter/console/internal/scene"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/topology"
 )
 

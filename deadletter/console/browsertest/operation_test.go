@@ -17,8 +17,8 @@ import (
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/console"
 	"github.com/millpond-go/millpond/deadletter/console/internal/scene"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -81,8 +81,8 @@ func TestStopEndsOnlyItsOwnOperation(t *testing.T) {
 func TestAReplayLeadsToWhatFailedAgainAndWarnsOfARepeat(t *testing.T) {
 	t.Parallel()
 	s := scene.New(t)
-	r := rig.New(t, millpond.Config{AMQP: rig.QueueConfig(s.URL, "classic")})
-	var calls rig.Calls
+	r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(s.URL, "classic")})
+	var calls testpond.Calls
 	var hopeless atomic.Value
 	r.Handle(1, func(msg *message.Message) error {
 		if string(msg.Payload) == "hopeless" {
@@ -135,7 +135,7 @@ func TestALostConnectionIsExplainedAndLeavesATrace(t *testing.T) {
 	w.await("#doubt", "went out but could not be removed")
 	assert.Eventually(t, func() bool { // the page reads the DLQ, which hides its messages for a moment
 		return testenv.Depth(t, s.URL, "orders")+testenv.Depth(t, s.URL, "orders.dlq") > 300
-	}, rig.Patience, 5*rig.Tick, "the warning is true")
+	}, testpond.Patience, 5*testpond.Tick, "the warning is true")
 }
 
 func TestPagesRecoverWhenTheConsoleRestarts(t *testing.T) {

@@ -24,7 +24,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/dedup/pgstore"
 	"github.com/millpond-go/millpond/middleware/delivery"

@@ -13,7 +13,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/middleware/dedup"
 	"github.com/millpond-go/millpond/middleware/dedup/deduptest"
 	"github.com/millpond-go/millpond/middleware/dedup/redisstore"

@@ -11,7 +11,7 @@ import (
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/order/ordertest"
 	"github.com/millpond-go/millpond/middleware/order/pgorder"

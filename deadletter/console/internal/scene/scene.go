@@ -16,8 +16,8 @@ import (
 
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/console"
-	"github.com/millpond-go/millpond/internal/rig"
-	"github.com/millpond-go/millpond/internal/testenv"
+	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/topology"
@@ -120,7 +120,7 @@ func (s *Scene) Wait(queue string, n int, reason func(i int) string) {
 // AwaitDepth waits until a queue has n ready messages.
 func (s *Scene) AwaitDepth(queue string, n int) {
 	s.t.Helper()
-	require.Eventually(s.t, func() bool { return testenv.Depth(s.t, s.URL, queue) == n }, rig.Patience, 5*rig.Tick, "%d in %s", n, queue)
+	require.Eventually(s.t, func() bool { return testenv.Depth(s.t, s.URL, queue) == n }, testpond.Patience, 5*testpond.Tick, "%d in %s", n, queue)
 }
 
 // Connect gives the scene another client.

@@ -1,0 +1,54 @@
+package chaos
+
+import (
+	"os"
+	"slices"
+	"syscall"
+	"testing"
+	"time"
+
+	"github.com/millpond-go/millpond/internal/test/testenv"
+)
+
+func TestChaos(t *testing.T) {
+	t.Parallel()
+	broker := testenv.StartRabbitMQ(t)
+	redis := testenv.StartRedis(t, "--appendonly", "yes")
+	postgres := testenv.StartPostgres(t)
+	proxy := testenv.NewProxy(t, broker.URL())
+
+	full := os.Getenv("MILLPOND_CHAOS") == "full"
+	jobs, rate, outage, giveUp := 100_000, 1_000, 4*time.Second, brokerHold
+	orderedLanes := ordered("classic", "quorum")
+	if !full {
+		// Each lane costs dozens of queues on the ladder. These still have each type of queue and of dedup.
+		orderedLanes = slices.DeleteFunc(orderedLanes, func(l Lane) bool { return (l.QueueType == "quorum") != (l.Dedup == Redis) })
+		jobs, rate, outage, giveUp = 5_000, 300, time.Second, patience
+		broker.ShortenHolds()
+	}
+	r := newRun(t, plan{
+		binary:   buildWorker(t),
+		amqpURLs: []string{proxy.URL() + "?heartbeat=3"}, redisURL: redis.URL(), postgresURL: postgres.URL(),
+		queueTypes: []string{"classic", "quorum"}, orderedLanes: orderedLanes,
+		workerCount: 3, jobs: jobs, rate: rate, alwaysSlowJobs: full,
+	})
+
+	quick := []fault{
+		signalWorker("SIGKILL", syscall.SIGKILL), signalWorker("SIGTERM", syscall.SIGTERM),
+		swallowTraffic(proxy),
+	}
+	slow := []fault{
+		crashBroker(broker), crashServer("Redis", redis, outage), crashServer("Postgres", postgres, outage),
+		stallConnections(proxy, outage), memoryAlarm(broker, outage), changePolicy, freezeBriefly, freezePastHeartbeats,
+	}
+	faults := slices.Concat(quick, slow, []fault{deleteEmptyTier(broker.URL()), dropRepeatedly(proxy, 3)})
+	if full {
+		pastHeartbeats := stallConnections(proxy, 12*time.Second)
+		quick = append(quick, cutConnections(proxy))
+		faults = slices.Concat(faults, slices.Repeat(quick, 4), slow, []fault{pastHeartbeats, dropRepeatedly(proxy, 15)})
+	}
+	r.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
+
+	r.suffer(faults...)
+	r.assertPromisesKept(r.audit(broker.URL(), giveUp))
+}

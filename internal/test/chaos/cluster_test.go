@@ -1,0 +1,63 @@
+package chaos
+
+import (
+	"slices"
+	"strings"
+	"testing"
+
+	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond/internal/test/testenv"
+)
+
+func TestCluster(t *testing.T) {
+	t.Parallel()
+	c := &cluster{nodes: testenv.StartRabbitMQCluster(t, 3)}
+	var urls []string
+	for _, node := range c.nodes {
+		node.ShortenHolds()
+		urls = append(urls, node.URL())
+	}
+	r := newRun(t, plan{
+		binary:   buildWorker(t),
+		amqpURLs: urls, redisURL: testenv.RedisURL(t), postgresURL: testenv.PostgresURL(t),
+		queueTypes: []string{"quorum"}, orderedLanes: ordered("quorum")[2:], workerCount: 3, jobs: 3_000, rate: 300,
+	})
+	lane := r.settings.Lanes[0]
+
+	// A queue is led by the node it was declared on, so the first kill also makes the clients fail over.
+	r.suffer(
+		c.killLeader("a tier", tier(lane, oldSteps[1])),
+		fault{"return of the dead node", func(*run) { c.dead.Start(); c.dead = nil }},
+		c.killLeader("a work queue", lane.Queue()),
+	)
+	// On 3.10 a tier can go on asking the dead leader's node, and holds its messages until that is back.
+	if strings.HasPrefix(c.alive().Version(), "3.10.") {
+		c.dead.Start()
+	}
+	r.assertPromisesKept(r.audit(c.alive().URL(), patience))
+}
+
+type cluster struct {
+	nodes []*testenv.RabbitMQ
+	dead  *testenv.RabbitMQ
+}
+
+func (c *cluster) alive() *testenv.RabbitMQ {
+	return c.nodes[slices.IndexFunc(c.nodes, func(node *testenv.RabbitMQ) bool { return node != c.dead })]
+}
+
+// killLeader leaves the node down, so the run goes on only if the other two take over.
+func (c *cluster) killLeader(what, queue string) fault {
+	return fault{"kill -9 of the leader of " + what, func(r *run) {
+		r.awaitQueue(c.alive().URL(), queue)
+		listing := c.alive().Ctl("list_queues", "name", "leader")
+		leader := slices.IndexFunc(c.nodes, func(node *testenv.RabbitMQ) bool {
+			return strings.Contains(listing, "\n"+queue+"\t"+node.Node())
+		})
+		require.NotEqual(r.t, -1, leader, "%s has no leader:\n%s", queue, listing)
+		r.awaitFlow(0)
+		c.dead = c.nodes[leader]
+		c.dead.Kill()
+	}}
+}

@@ -1,0 +1,2 @@
+// Package integration tests a whole pond on a real broker.
+package integration
