@@ -26,7 +26,7 @@ var (
 	}
 	// ignoreTickets still runs a key's calls one at a time, but starts any that finds its key idle.
 	ignoreTickets = patch{
-		"../scheduler/sequencer.go",
+		"../../scheduler/sequencer.go",
 		`k.current == nil && k.book == nil && h.Record.Ticket == ""`,
 		"k.current == nil",
 	}
