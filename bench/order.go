@@ -123,7 +123,7 @@ func (w work) drainsBehindOneKey() contender {
 				copies.Add(1)
 			}
 		}}
-		wait := (5*time.Second + time.Duration(n)*300*time.Microsecond).Round(time.Second)
+		wait := (5*time.Second + time.Duration(n)*250*time.Microsecond).Round(time.Second)
 		queue, stop := serve(config, wait, 256, func(msg *message.Message) error {
 			number := int64(must(strconv.Atoi(msg.Metadata["n"])))
 			switch {
@@ -144,8 +144,15 @@ func (w work) drainsBehindOneKey() contender {
 		fill(queue, withKey(newMessages(100, w.size), func(int) string { return "other" })) // a running service knows its handler's pace
 		fill(queue, withKey(newMessages(n, w.size), func(int) string { return "one" }))
 		<-resumed
-		defer func() { fmt.Printf("  (%.2f copies of each)\n", float64(copies.Load())/float64(n)) }()
-		return timed(n, func() { <-done })
+		r := timed(n, func() {
+			select {
+			case <-done:
+			case <-time.After(2 * time.Minute):
+			}
+		})
+		r.messages = int(handled.Load())
+		fmt.Printf("  %d of %d handled, after %.2f copies of each\n", r.messages, n, float64(copies.Load())/float64(n))
+		return r
 	}}
 }
 

@@ -15,8 +15,9 @@ import (
 const (
 	nearResume = 250 * time.Millisecond
 	nearTurn   = time.Second
-	// minPace is as close together as the ladder returns copies without falling behind.
-	minPace = 250 * time.Microsecond
+	// minPace is as close together as copies are sent down the ladder, which takes several hops for each.
+	minPace    = time.Millisecond
+	maxCopying = 128
 
 	// In memory it waits long only behind running calls, and while it keeps no other key out of the window.
 	shortHold = time.Second
@@ -48,7 +49,7 @@ func (k *keyState) untilTurn(number uint64) time.Duration {
 func (k *keyState) isNear(number uint64) bool {
 	s, b := k.sequencer.scheduler, k.book
 	switch {
-	case b.Parked || number-b.Next >= maxAwaitingAck:
+	case b.Parked || number-b.Next >= uint64(len(k.ticketed)+maxAwaitingAck): // too many before it are missing
 		return false
 	case k.current != nil:
 		return true
@@ -116,8 +117,39 @@ func (k *keyState) sendAway(h *held) {
 		})
 		return
 	}
-	wait := Wait{Delay: min(max(k.untilResume()+k.untilTurn(h.place.number), 10*time.Millisecond), span.Max)}
-	q.scheduler.setAside(h, func(d *Delivery) error { return d.Delay(delivery.Blocked, nil, wait, d.Record) })
+	wait, earlier := k.waitFor(h.place.number), k.beginCopy(h)
+	q.scheduler.setAside(h, func(d *Delivery) error {
+		if earlier != nil {
+			<-earlier
+		}
+		return d.Delay(delivery.Blocked, nil, wait, d.Record)
+	})
+}
+
+// beginCopy returns what h's copy must wait for, if anything. Copies are made side by side, and
+// must not stray further from their order than memory can mend.
+func (k *keyState) beginCopy(h *held) (earlier <-chan struct{}) {
+	for len(k.copying) > 0 && isClosed(k.copying[0]) {
+		k.copying = k.copying[1:]
+	}
+	if h.ended == nil {
+		h.ended = make(chan struct{})
+	}
+	if k.copying = append(k.copying, h.ended); len(k.copying) > maxCopying {
+		return k.copying[len(k.copying)-1-maxCopying]
+	}
+	return nil
+}
+
+// waitFor prefers the first's own tier, where that is neither much later than the ladder nor sooner
+// than the handler can take the message. A tier keeps its copies in order however far the broker falls behind.
+func (k *keyState) waitFor(number uint64) Wait {
+	untilResume, untilTurn := k.untilResume(), k.untilTurn(number)
+	handling := time.Duration(float64(untilTurn) * float64(k.sequencer.scheduler.pace.successTime) / float64(k.sequencer.pace()))
+	if tier := k.firstWait; tier.Listed && (tier.Delay-untilResume >= handling-nearResume && tier.Delay-untilResume <= untilTurn+nearResume) {
+		return tier
+	}
+	return Wait{Delay: min(max(untilResume+untilTurn, 10*time.Millisecond), span.Max)}
 }
 
 // maySendAway is false once a delivery may be returning unticketed, which must not be overtaken.
@@ -163,7 +195,8 @@ func (q *sequencer) sendOverdueAway() {
 	clogged := s.isWindowFull() && s.busy < s.Concurrency && s.mayStart()
 	for k := range q.crowded {
 		limit := longHold
-		if clogged || k.current == nil && (k.book == nil || !k.isMoving()) {
+		isQuick := k.current != nil && time.Since(k.lastMoved()) < nearResume && time.Duration(len(k.ticketed)+len(k.fresh))*s.pace.successTime < shortHold
+		if clogged && !isQuick || k.current == nil && (k.book == nil || !k.isMoving()) {
 			limit = shortHold
 		}
 		if k.heldFor(limit) {
@@ -171,6 +204,14 @@ func (q *sequencer) sendOverdueAway() {
 			k.giveTurn()
 		}
 	}
+}
+
+// lastMoved is zero for a key with no tickets.
+func (k *keyState) lastMoved() time.Time {
+	if !k.book.Open() {
+		return time.Time{}
+	}
+	return k.book.Resume
 }
 
 func (k *keyState) heldFor(limit time.Duration) bool {

@@ -62,6 +62,8 @@ type keyState struct {
 	lowestSeen uint64
 	// overdueSince is when a copy that was due after the first came before it.
 	overdueSince time.Time
+	firstWait    Wait // until the key moves
+	copying      []chan struct{}
 }
 
 // place is a delivery's in its key's order.
