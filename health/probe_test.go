@@ -22,16 +22,18 @@ func TestWhichStatesFailWhichProbe(t *testing.T) {
 	for _, c := range []struct {
 		connected   bool
 		state       health.State
+		err         error
 		ready, live int
 	}{
-		{true, health.Consuming, up, up},
-		{true, health.StandingBy, up, up},
-		{true, health.Paused, up, up},
-		{true, health.Reconnecting, down, up},
-		{true, health.Stuck, down, down},
-		{false, health.Consuming, down, up},
+		{true, health.Consuming, nil, up, up},
+		{true, health.StandingBy, nil, up, up},
+		{true, health.Paused, nil, up, up},
+		{true, health.Reconnecting, nil, down, up},
+		{true, health.Stuck, health.ErrHung, down, down},
+		{true, health.Stuck, nil, up, up},
+		{false, health.Consuming, nil, down, up},
 	} {
-		report := health.Report{Connected: c.connected, Subscriptions: []health.Subscription{{State: health.Consuming}, {State: c.state}}}
+		report := health.Report{Connected: c.connected, Subscriptions: []health.Subscription{{State: health.Consuming}, {State: c.state, Err: c.err}}}
 		assert.Equal(t, c.ready, get(health.Readiness, report).Code, "readiness of %+v", c)
 		assert.Equal(t, c.live, get(health.Liveness, report).Code, "liveness of %+v", c)
 	}
@@ -40,7 +42,7 @@ func TestWhichStatesFailWhichProbe(t *testing.T) {
 func TestAFailedProbeNamesTheSubscriptionInPlainText(t *testing.T) {
 	since := time.Date(2026, 1, 2, 3, 4, 5, 0, time.UTC)
 	response := get(health.Liveness, health.Report{Subscriptions: []health.Subscription{
-		{Handler: "billing", Queue: "<b>orders", State: health.Stuck, Since: since},
+		{Handler: "billing", Queue: "<b>orders", State: health.Stuck, Since: since, Err: health.ErrHung},
 	}})
 	assert.Equal(t, `handler "billing" on queue "<b>orders" is stuck since 2026-01-02T03:04:05Z`+"\n", response.Body.String())
 	assert.Contains(t, response.Header().Get("Content-Type"), "text/plain")
