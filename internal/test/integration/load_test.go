@@ -103,7 +103,7 @@ func TestAFileCanNameEveryFieldOfAPolicy(t *testing.T) {
 }
 
 func TestTheManualsFileLoadsOverWhatCodeHasSet(t *testing.T) {
-	page, err := os.ReadFile("docs/policies.md")
+	page, err := os.ReadFile("../../../docs/policies.md")
 	require.NoError(t, err)
 	store := dedup.NewMemoryStore(0)
 	inCode := map[string]millpond.Policy{"thumbnails": {Retry: retry.Config{Immediate: 2}}, "audit": {Skip: true}}

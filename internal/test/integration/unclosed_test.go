@@ -51,6 +51,7 @@ func TestSubscribersThatAreNeverClosedLeakNothing(t *testing.T) {
 		require.NoError(t, err)
 		stock, err := amqp.NewSubscriberWithConnection(adapted, watermill.NopLogger{}, shared)
 		require.NoError(t, err)
+		defer stock.Close() // after the checks; without it, watermill-amqp races with itself as the connection closes
 		awaitReply(stock, "stock."+n)
 
 		config.Queue.AutoDelete = false
