@@ -9,6 +9,7 @@ import (
 	"github.com/millpond-go/millpond/internal/brokerpolicy"
 	"github.com/millpond-go/millpond/internal/keepalive"
 	"github.com/millpond-go/millpond/internal/management"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -43,7 +44,7 @@ func (c *Client) startPolicyGuard() error {
 
 func (g *policyGuard) run() {
 	defer g.keeper.renewer.Close()
-	for sleep(g.client.life, keepalive.Interval) == nil {
+	for scheduler.Sleep(g.client.life, keepalive.Interval) == nil {
 		g.round(g.client.life)
 	}
 }

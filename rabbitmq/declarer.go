@@ -162,12 +162,3 @@ func (dc *declarer) inTurn(declare func(*amqp091.Connection) error) (*amqp091.Co
 	defer cancel()
 	return conn, link.Do(ctx, func() error { return declare(conn) })
 }
-
-func sleep(ctx context.Context, d time.Duration) error {
-	select {
-	case <-time.After(d):
-		return nil
-	case <-ctx.Done():
-		return ctx.Err()
-	}
-}

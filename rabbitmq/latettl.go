@@ -5,6 +5,8 @@ import (
 	"fmt"
 	"strconv"
 	"time"
+
+	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
 // Before RabbitMQ 4.2, a new quorum queue takes messages a moment before it has its TTL, and
@@ -34,7 +36,7 @@ func (c *Client) applyTTLGuard(ctx context.Context, out *outgoing, declared decl
 	// message must not reach a later one of the ladder while that is brand new.
 	for _, later := range declared[min(1, len(declared)):] {
 		if wait := time.Until(later.firstSeen.Add(ttlSetWithin - out.firstTTL)); wait > 0 {
-			if err := sleep(ctx, wait); err != nil {
+			if err := scheduler.Sleep(ctx, wait); err != nil {
 				return err
 			}
 		}

@@ -9,6 +9,7 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/internal/keepalive"
+	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
 const (
@@ -81,7 +82,7 @@ func (w *pauseWatcher) paused() []*pauseWatch {
 // follow has each watch look twice after a change, since another node of a cluster may learn of a marker a moment late.
 func (w *pauseWatcher) follow(counter *pauseCounter) {
 	var changed, changedBefore bool
-	for sleep(w.client.life, pausePoll) == nil {
+	for scheduler.Sleep(w.client.life, pausePoll) == nil {
 		if changedBefore, changed = changed, len(w.all()) > 0 && counter.changed(); !changed && !changedBefore {
 			continue
 		}
@@ -100,7 +101,7 @@ func (w *pauseWatcher) keepFromExpiring() {
 	renewer := keepalive.New(c.dial)
 	defer renewer.Close()
 	refused := map[string]bool{} // the broker would log each try
-	for sleep(c.life, keepalive.Interval) == nil {
+	for scheduler.Sleep(c.life, keepalive.Interval) == nil {
 		major, _ := c.control.Version()
 		watches := w.paused()
 		if len(watches) == 0 {

@@ -9,6 +9,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -96,7 +97,7 @@ func (c *Client) isRouted(queue string) (bool, error) {
 	go func() {
 		defer cancel()
 		for !c.publish.Alarmed() {
-			if sleep(ctx, alarmPoll) != nil {
+			if scheduler.Sleep(ctx, alarmPoll) != nil {
 				return
 			}
 		}

@@ -10,7 +10,6 @@ import (
 	"context"
 	"errors"
 
-	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
 	"github.com/millpond-go/millpond/internal/sqltable"
@@ -69,9 +68,5 @@ func (t *Table) SQL() string { return t.sql.Expand(createSQL) }
 
 // CreateTable creates the table unless it exists. Many instances may call it at once.
 func (t *Table) CreateTable(ctx context.Context) error {
-	return t.sql.Explain(pgx.BeginFunc(ctx, t.pool, func(tx pgx.Tx) error {
-		return t.sql.Create(createSQL,
-			func(query string) error { _, err := tx.Exec(ctx, query); return err },
-			func(query string, arg any) pgx.Row { return tx.QueryRow(ctx, query, arg) })
-	}))
+	return t.sql.CreateIn(ctx, t.pool, createSQL)
 }

@@ -132,10 +132,7 @@ func (k *keyState) beginCopy(h *held) (earlier <-chan struct{}) {
 	for len(k.copying) > 0 && isClosed(k.copying[0]) {
 		k.copying = k.copying[1:]
 	}
-	if h.ended == nil {
-		h.ended = make(chan struct{})
-	}
-	if k.copying = append(k.copying, h.ended); len(k.copying) > maxCopying {
+	if k.copying = append(k.copying, h.whenEnded()); len(k.copying) > maxCopying {
 		return k.copying[len(k.copying)-1-maxCopying]
 	}
 	return nil
@@ -195,7 +192,7 @@ func (q *sequencer) sendOverdueAway() {
 	clogged := s.isWindowFull() && s.busy < s.Concurrency && s.mayStart()
 	for k := range q.crowded {
 		limit := longHold
-		isQuick := k.current != nil && time.Since(k.lastMoved()) < nearResume && time.Duration(len(k.ticketed)+len(k.fresh))*s.pace.successTime < shortHold
+		isQuick := k.current != nil && k.book.Open() && time.Since(k.book.Resume) < nearResume && time.Duration(len(k.ticketed)+len(k.fresh))*s.pace.successTime < shortHold
 		if clogged && !isQuick || k.current == nil && (k.book == nil || !k.isMoving()) {
 			limit = shortHold
 		}
@@ -204,14 +201,6 @@ func (q *sequencer) sendOverdueAway() {
 			k.giveTurn()
 		}
 	}
-}
-
-// lastMoved is zero for a key with no tickets.
-func (k *keyState) lastMoved() time.Time {
-	if !k.book.Open() {
-		return time.Time{}
-	}
-	return k.book.Resume
 }
 
 func (k *keyState) heldFor(limit time.Duration) bool {

@@ -58,6 +58,14 @@ func (h *held) renewed() *held {
 	return again
 }
 
+// whenEnded needs the scheduler's lock, and a delivery that has not been removed.
+func (h *held) whenEnded() chan struct{} {
+	if h.ended == nil {
+		h.ended = make(chan struct{})
+	}
+	return h.ended
+}
+
 func (h *held) copyCtx() context.Context { return h.session.ctx }
 
 func (h *held) returning(*Delivery) bool {

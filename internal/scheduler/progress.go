@@ -33,10 +33,7 @@ func (k *keyState) decided(h *held, err error) error {
 // and not the one after it.
 func (k *keyState) follow(h *held) {
 	if before := k.unacked; before != nil && h.place.number == 0 {
-		if before.ended == nil {
-			before.ended = make(chan struct{})
-		}
-		h.place.follows = before.ended
+		h.place.follows = before.whenEnded()
 	}
 	k.unacked = h
 }

@@ -6,17 +6,9 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgconn"
 	"github.com/jackc/pgx/v5/pgxpool"
-)
 
-// readCommitted runs what queue adds as one transaction, in one round trip. At a stricter
-// level, two statements on one row would make one of them fail.
-func readCommitted(ctx context.Context, pool *pgxpool.Pool, queue func(*pgx.Batch)) error {
-	var batch pgx.Batch
-	batch.Queue("BEGIN ISOLATION LEVEL READ COMMITTED")
-	queue(&batch)
-	batch.Queue("COMMIT")
-	return pool.SendBatch(ctx, &batch).Close()
-}
+	"github.com/millpond-go/millpond/internal/sqltable"
+)
 
 type pgxDatabase struct{ pool *pgxpool.Pool }
 
@@ -30,7 +22,7 @@ func (db pgxDatabase) queryRow(ctx context.Context, query string, args ...any) p
 }
 
 func (db pgxDatabase) execReadCommitted(ctx context.Context, query string, args ...any) (rows int64, err error) {
-	err = readCommitted(ctx, db.pool, func(batch *pgx.Batch) {
+	err = sqltable.ReadCommitted(ctx, db.pool, func(batch *pgx.Batch) {
 		batch.Queue(query, args...).Exec(func(tag pgconn.CommandTag) error {
 			rows = tag.RowsAffected()
 			return nil

@@ -9,6 +9,7 @@ import (
 	"github.com/jackc/pgx/v5"
 	"github.com/jackc/pgx/v5/pgxpool"
 
+	"github.com/millpond-go/millpond/internal/sqltable"
 	"github.com/millpond-go/millpond/middleware/dedup"
 )
 
@@ -121,7 +122,7 @@ func (s *Store) run(ctx context.Context, query string, keys []string, args ...an
 	keys = slices.Clone(keys)
 	slices.Sort(keys) // every instance locks its rows in this order, so none can deadlock
 	flags := map[string]bool{}
-	err := readCommitted(ctx, s.pool, func(batch *pgx.Batch) {
+	err := sqltable.ReadCommitted(ctx, s.pool, func(batch *pgx.Batch) {
 		batch.Queue(query, append([]any{keys}, args...)...).Query(func(rows pgx.Rows) error {
 			var key string
 			var flag bool
