@@ -50,11 +50,11 @@ type Config struct {
 
 // Client works on the dead letters of one vhost. It is safe for concurrent use.
 type Client struct {
-	config     Config
-	management *managementAPI // nil without one
-	turns      sync.Map       // queue name to chan struct{}
-	misses     misses
-	recounter  recounter // for Status
+	config        Config
+	management    *managementAPI // nil without one
+	turns         sync.Map       // queue name to chan struct{}
+	missingQueues missingQueues
+	recounter     recounter // for Status
 
 	mu     sync.Mutex
 	broker *broker
@@ -73,7 +73,7 @@ func Open(config Config) (*Client, error) {
 	if err := config.Scheme.Validate(); err != nil {
 		return nil, fmt.Errorf("naming scheme: %w", err)
 	}
-	c := &Client{config: config, misses: misses{names: map[string]miss{}}}
+	c := &Client{config: config, missingQueues: missingQueues{names: map[string]absence{}}}
 	c.recounter = c.newRecounter()
 	if config.ManagementURL != "" {
 		api, err := management.New(config.ManagementURL, config.URL, config.AMQP)

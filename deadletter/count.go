@@ -27,12 +27,12 @@ const (
 
 // optional is the depth of a queue that may well not exist.
 func (s *survey) optional(ctx context.Context, name string, how proof) Depth {
-	if s.misses.recent(name) {
+	if s.missingQueues.recent(name) {
 		return Depth{Name: name}
 	}
 	depth := s.depth(ctx, name, how)
 	if s.partial && s.err == nil {
-		s.misses.note(name, depth.Exists)
+		s.missingQueues.note(name, depth.Exists)
 	}
 	return depth
 }

@@ -86,7 +86,7 @@ type DestinationCount struct {
 // largest count first. It sends nothing. What was read is returned even with an error.
 func (s *Source) Destinations(ctx context.Context, filter Filter, options ReplayOptions) ([]DestinationCount, error) {
 	counts, finder := map[topology.Destination]DestinationCount{}, s.newQueueFinder(options)
-	_, err := s.run(ctx, job{filter: filter, onProgress: options.OnProgress, act: func(matches []Message) ([]int, error) {
+	_, err := s.run(ctx, task{filter: filter, onProgress: options.OnProgress, act: func(matches []Message) ([]int, error) {
 		if err := finder.fill(ctx, matches); err != nil {
 			return nil, err
 		}

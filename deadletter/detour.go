@@ -137,7 +137,7 @@ func (d *detour) emptyStandIn(ctx context.Context, name string) error {
 	if err != nil {
 		return err
 	}
-	_, err = d.client.Foreign(name).run(ctx, job{removes: true, act: func(page []Message) (done []int, err error) {
+	_, err = d.client.Foreign(name).run(ctx, task{removes: true, act: func(page []Message) (done []int, err error) {
 		copies := make([]confirm.Message, len(page))
 		for i, m := range page {
 			record := scheduler.Resume(name, wire.Lookup(m.stored.Headers)).Record

@@ -37,7 +37,7 @@ func (s *Source) Export(ctx context.Context, w io.Writer, filter Filter, onProgr
 	out := bufio.NewWriter(w)
 	encoder := json.NewEncoder(out)
 	encoder.SetEscapeHTML(false)
-	return s.run(ctx, job{filter: filter, onProgress: onProgress, act: func(matches []Message) ([]int, error) {
+	return s.run(ctx, task{filter: filter, onProgress: onProgress, act: func(matches []Message) ([]int, error) {
 		for i := range matches {
 			line, err := matches[i].line()
 			if err == nil {

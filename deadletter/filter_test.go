@@ -8,7 +8,7 @@ import (
 )
 
 func TestABlankFilterMatchesNothing(t *testing.T) {
-	m := decode(amqp091.Delivery{Body: []byte("a b"), Headers: amqp091.Table{"": ""}})
+	m := Decode(amqp091.Delivery{Body: []byte("a b"), Headers: amqp091.Table{"": ""}})
 	for _, f := range []Filter{{Error: " "}, {Handler: " "}, {CorrelationID: " "}, {MessageID: " "}, {Body: " "}, {Headers: map[string]string{" ": ""}}} {
 		assert.False(t, f.SelectsAll() || f.matches(&m), "%+v", f)
 	}

@@ -7,17 +7,17 @@ import (
 	"slices"
 	"time"
 
-	"github.com/millpond-go/millpond/internal/letter"
+	"github.com/millpond-go/millpond/internal/cause"
 )
 
 const maxGroups = 10_000
 
 // Cause is the first line of the reason with each ID and number replaced by "#", so that
 // failures of one kind read alike. Status codes, error codes and names such as s3 are kept.
-func (m Message) Cause() string { return letter.Cause(m.Reason) }
+func (m Message) Cause() string { return cause.Of(m.Reason) }
 
 // CauseKey is the [Group.Key] of the message's group. It is the same in every run.
-func (m Message) CauseKey() string { return letter.GroupKey(m.Handler, m.Reason) }
+func (m Message) CauseKey() string { return shortKey(m.Handler + "\x00" + m.Cause())[:12] }
 
 // Group is the messages that one handler gave up for one cause.
 type Group struct {

@@ -83,7 +83,7 @@ func eachPage(ctx context.Context, file io.ReadSeeker, budget wire.Budget, use f
 	}
 	var page importPage
 	err := archive.Read(ctx, file, func(number int, d amqp091.Delivery) error {
-		m := decode(d)
+		m := Decode(d)
 		p, err := m.resting(budget)
 		if err != nil {
 			return fmt.Errorf("line %d: %w", number, err)

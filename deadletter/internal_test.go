@@ -94,7 +94,7 @@ func TestABatchKeepsOnlyAPageOfBodiesInMemory(t *testing.T) {
 
 func TestAMissingNameIsTriedEverMoreRarely(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		m := misses{names: map[string]miss{}}
+		m := missingQueues{names: map[string]absence{}}
 		var tries []int
 		for second := range 1200 {
 			if !m.recent("q") {
@@ -117,8 +117,8 @@ func TestStatusSkipsRecentMissesButNotTheWorkQueueOrItsDLQ(t *testing.T) {
 		return status.Queues[0]
 	}
 	status()
-	for name, known := range client.misses.names {
-		client.misses.names[name] = miss{known.first.Add(-time.Hour), known.last}
+	for name, known := range client.missingQueues.names {
+		client.missingQueues.names[name] = absence{known.first.Add(-time.Hour), known.last}
 	}
 	for _, suffix := range []string{"", ".dlq", ".retry.5m"} {
 		classicQueue(t, url, queue+suffix)
@@ -127,7 +127,7 @@ func TestStatusSkipsRecentMissesButNotTheWorkQueueOrItsDLQ(t *testing.T) {
 	assert.True(t, q.Exists && q.DLQ.Exists)
 	assert.Empty(t, q.Tiers)
 
-	client.misses.names[queue+".retry.5m"] = miss{last: time.Now().Add(-maxMissAge)}
+	client.missingQueues.names[queue+".retry.5m"] = absence{last: time.Now().Add(-maxAbsenceAge)}
 	assert.Len(t, status().Tiers, 1)
 }
 

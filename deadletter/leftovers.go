@@ -19,7 +19,7 @@ func (s *Source) removeLeftovers(ctx context.Context, ids []string) (err error) 
 	defer cancel()
 	scan := Scan{MaxPage: maxPage, MaxBytes: pageBytes, Visit: func(page []amqp091.Delivery, _ int) (seen int, remove []int, err error) {
 		for i := range page {
-			if at := slices.Index(ids, decode(page[i]).ID); at >= 0 {
+			if at := slices.Index(ids, Decode(page[i]).ID); at >= 0 {
 				ids, remove = slices.Delete(ids, at, at+1), append(remove, i)
 			}
 		}

@@ -6,14 +6,13 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/archive"
-	"github.com/millpond-go/millpond/internal/letter"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
 // Message is one dead letter. All its text comes from outside: escape it before you show it.
 type Message struct {
-	// ID is a digest of the message and its failure. Looking, export and import keep it.
+	// ID is a digest of the message and its failure. Reading, export and import keep it.
 	ID string
 	// UUID is Watermill's ID of the message, or else its AMQP message ID. It may be empty.
 	UUID string
@@ -43,17 +42,6 @@ type Message struct {
 	schedule  string // by which it can be cancelled
 	delayed   bool   // a delayed publish that lost its way
 	routeOnly bool   // only its route says which queue failed it
-}
-
-func decode(d amqp091.Delivery) Message {
-	d.Acknowledger = nil
-	p := letter.Read(d)
-	return Message{
-		ID: p.ID, UUID: p.UUID, Queue: p.Queue, Output: p.Output, Reason: p.Reason, Handler: p.Handler, Topic: p.Topic,
-		Retries: p.Retries, History: p.History, FirstFailed: p.FirstFailed, LastFailed: p.LastFailed, Parked: p.Parked,
-		Exchange: p.Exchange, RoutingKey: p.RoutingKey, Publishing: p.Publishing, stored: d, delayed: p.Delayed, routeOnly: p.RouteOnly,
-		OrderKey: p.OrderKey, ticket: p.Ticket, schedule: p.Schedule,
-	}
 }
 
 // original is the message as its handler first got it.

@@ -71,7 +71,7 @@ func (c *Client) changePause(ctx context.Context, queue string, change func(*amq
 
 	counter := c.config.Scheme.PauseCounter()
 	if err = link.Do(ctx, func() error { return topology.Declare(conn, topology.Plan{Queues: []topology.Queue{counter}}) }); err == nil {
-		c.misses.note(counter.Name, true)
+		c.missingQueues.note(counter.Name, true)
 		// A memory alarm lets a connection's first message through, if it has no body.
 		fresh := link.New(link.Config{URLs: []string{c.config.URL}, AMQP: c.config.AMQP, Logger: slog.New(slog.DiscardHandler)}, "pause")
 		defer fresh.Close()
@@ -115,9 +115,9 @@ func (s *survey) paused(ctx context.Context, queues []string) map[string]bool {
 		marker := s.Scheme.PauseMarker(queue).Name
 		_, paused[queue] = s.listed[marker]
 		// A marker that was missing is still missing, unless there has been another pause.
-		if miss := fmt.Sprint(marker, "\n", pauses.Messages); s.partial && !s.misses.recent(miss) {
+		if key := fmt.Sprint(marker, "\n", pauses.Messages); s.partial && !s.missingQueues.recent(key) {
 			if paused[queue] = s.depth(ctx, marker, byAsking).Exists; s.err == nil {
-				s.misses.note(miss, paused[queue])
+				s.missingQueues.note(key, paused[queue])
 			}
 		}
 	}

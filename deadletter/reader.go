@@ -219,11 +219,11 @@ func (r *reader) leftovers() (ids []string) {
 		return nil
 	}
 	for _, d := range r.unacked {
-		ids = append(ids, decode(d).ID)
+		ids = append(ids, Decode(d).ID)
 	}
 	for _, c := range r.holders() {
 		if c.gone != nil {
-			ids = append(ids, decode(*c.gone).ID)
+			ids = append(ids, Decode(*c.gone).ID)
 		}
 	}
 	return ids

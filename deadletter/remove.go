@@ -132,7 +132,7 @@ func (r *remover) plan(ctx context.Context) error {
 }
 
 func (r *remover) survey(ctx context.Context) (*survey, error) {
-	s, _, err := r.client.newSurvey(ctx, &r.client.misses)
+	s, _, err := r.client.newSurvey(ctx, &r.client.missingQueues)
 	if err == nil {
 		s.conn, err = r.client.conn(ctx)
 	}

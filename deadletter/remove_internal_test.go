@@ -36,7 +36,7 @@ func TestAMessageThatArrivesAsItsQueueIsDeletedIsParked(t *testing.T) {
 
 		require.NoError(t, r.delete(t.Context(), queue.Name, watched))
 		require.ErrorIs(t, r.refusal(), ErrInUse)
-		parked := decode(testenv.Take(t, url, scheme.CatchAll().Name))
+		parked := Decode(testenv.Take(t, url, scheme.CatchAll().Name))
 		require.Equal(t, queue.Name, string(parked.Body))
 		require.Equal(t, "q", parked.Queue)
 	}

@@ -43,7 +43,7 @@ func (s *Source) renew(ctx context.Context, page []amqp091.Delivery, gone []bool
 		if count, exact := wire.Redeliveries(&page[i]); gone[i] || !exact || count < at {
 			continue
 		}
-		m := decode(page[i])
+		m := Decode(page[i])
 		p, failure := m.resting(wire.ParkedBudget(b.frameSize - len(headerRenewed) - 64))
 		if failure != nil {
 			err = failure

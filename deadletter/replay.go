@@ -56,9 +56,9 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 	if err := queuespec.CheckName(options.To); err != nil && options.To != "" {
 		return Progress{}, fmt.Errorf("the queue to replay to is %w", err)
 	}
-	j := job{filter: filter, onProgress: options.OnProgress}
+	t := task{filter: filter, onProgress: options.OnProgress}
 	if options.DryRun {
-		return s.run(ctx, j)
+		return s.run(ctx, t)
 	}
 	b, err := s.client.connect()
 	if err != nil {
@@ -76,10 +76,10 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 	if options.Rate > 0 {
 		perSecond := int(min(math.Ceil(options.Rate), maxPage*burstsPerSecond))
 		r.limiter = rate.NewLimiter(rate.Limit(options.Rate), max(1, perSecond/burstsPerSecond))
-		j.maxMatches = perSecond
+		t.maxMatches = perSecond
 	}
-	j.removes, j.act = true, func(matches []Message) ([]int, error) { return r.page(ctx, matches) }
-	progress, err := s.run(ctx, j)
+	t.removes, t.act = true, func(matches []Message) ([]int, error) { return r.page(ctx, matches) }
+	progress, err := s.run(ctx, t)
 	if r.kept > 0 {
 		err = errors.Join(err, fmt.Errorf("%d could not be replayed and stay parked; the first was %w", r.kept, r.firstKept))
 	}

@@ -8,7 +8,6 @@ import (
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
-	"github.com/millpond-go/millpond/internal/letter"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -132,7 +131,7 @@ func overtook(d *amqp091.Delivery, began time.Time) bool {
 	header := wire.Lookup(d.Headers)
 	record := delivery.ReadRecord(header)
 	renewed, _ := time.Parse(time.RFC3339Nano, header(headerRenewed))
-	_, died := letter.LastDeath(d.Headers)
+	_, died := lastDeath(d.Headers)
 	// The time of replay tells a fail-back whose time of parking is coarse or missing.
 	return renewed.After(began) || record.Replayed.After(began) || record.Parked.After(began) || died.After(began)
 }

@@ -35,7 +35,7 @@ func (c *Client) Foreign(name string) *Source {
 	return &Source{client: c, dlq: topology.Queue{Name: name}}
 }
 
-// Progress is how far a job has come.
+// Progress is how far an operation has come.
 type Progress struct {
 	// Total is how many messages there are to read, and Read how many have been.
 	Total, Read int
@@ -47,7 +47,7 @@ type Progress struct {
 func (s *Source) List(ctx context.Context, filter Filter) iter.Seq2[Message, error] {
 	return func(yield func(Message, error) bool) {
 		stopped := false
-		_, err := s.run(ctx, job{filter: filter, act: func(matches []Message) ([]int, error) {
+		_, err := s.run(ctx, task{filter: filter, act: func(matches []Message) ([]int, error) {
 			for _, m := range matches {
 				if stopped = !yield(m, nil); stopped {
 					return nil, errEnough
@@ -78,7 +78,7 @@ func (s *Source) Count(ctx context.Context, filter Filter) (int, error) {
 		}
 		return n, err
 	}
-	progress, err := s.run(ctx, job{filter: filter})
+	progress, err := s.run(ctx, task{filter: filter})
 	return progress.Matched, err
 }
 
@@ -92,16 +92,16 @@ type PurgeOptions struct {
 
 // Purge deletes the matching messages for good. One that has a place in its key's order gives it up.
 func (s *Source) Purge(ctx context.Context, filter Filter, options PurgeOptions) (Progress, error) {
-	j := job{filter: filter, onProgress: options.OnProgress}
+	t := task{filter: filter, onProgress: options.OnProgress}
 	if !options.DryRun {
-		j.removes, j.act = true, func(matches []Message) ([]int, error) {
+		t.removes, t.act = true, func(matches []Message) ([]int, error) {
 			if err := s.client.giveUpPlaces(ctx, matches); err != nil {
 				return nil, err
 			}
 			return indexes(matches), nil
 		}
 	}
-	return s.run(ctx, j)
+	return s.run(ctx, t)
 }
 
 func indexes(messages []Message) []int {

@@ -118,7 +118,7 @@ func (c *Client) Status(ctx context.Context, queues ...string) (Status, error) {
 			return Status{}, fmt.Errorf("the queue's name is %w", err)
 		}
 	}
-	s, all, err := c.newSurvey(ctx, &c.misses)
+	s, all, err := c.newSurvey(ctx, &c.missingQueues)
 	if err != nil {
 		return Status{}, err
 	}

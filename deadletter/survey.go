@@ -31,14 +31,14 @@ var roundDelays, _ = retry.Parse("100ms,200ms,250ms,500ms,1s,2s,3s,4s,5s,8s,10s,
 // survey takes names from the management API, and live counts from AMQP.
 type survey struct {
 	Config
-	partial    bool
-	misses     *misses
-	listed     map[string]management.Queue
-	harm       *topology.PolicyError
-	recounter  recounter
-	tiers      map[string][]Tier
-	priorities []uint8 // of the rungs
-	stored     map[string]int
+	partial       bool
+	missingQueues *missingQueues
+	listed        map[string]management.Queue
+	harm          *topology.PolicyError
+	recounter     recounter
+	tiers         map[string][]Tier
+	priorities    []uint8 // of the rungs
+	stored        map[string]int
 
 	conn *amqp091.Connection
 	ch   *amqp091.Channel
@@ -46,9 +46,9 @@ type survey struct {
 }
 
 // newSurvey also returns the vhost's queues, if there is a management API. The survey has no connection yet.
-func (c *Client) newSurvey(ctx context.Context, misses *misses) (s *survey, all []management.Queue, err error) {
+func (c *Client) newSurvey(ctx context.Context, missingQueues *missingQueues) (s *survey, all []management.Queue, err error) {
 	s = &survey{
-		Config: c.config, misses: misses, recounter: c.recounter, partial: c.management == nil,
+		Config: c.config, missingQueues: missingQueues, recounter: c.recounter, partial: c.management == nil,
 		listed: map[string]management.Queue{}, tiers: map[string][]Tier{}, priorities: []uint8{0},
 	}
 	if c.management != nil {

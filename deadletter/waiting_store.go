@@ -30,7 +30,7 @@ func (w waitingStore) read(d amqp091.Delivery, filter *Filter) (m Message, match
 	// They change with each rung, and would be read as a dead letter's.
 	maps.DeleteFunc(d.Headers, func(key string, _ any) bool { return wire.IsBrokers(key) })
 	original := wire.Original(d, w.queue)
-	m = decode(d)
+	m = Decode(d)
 	m.Queue, m.Handler, m.Topic = w.queue, "", ""
 	m.Exchange, m.RoutingKey, m.Publishing = original.Exchange, original.RoutingKey, wire.Publishing(original)
 	m.Reason = "it was snoozed or put off, and has not failed"
@@ -96,7 +96,7 @@ func (w waitingStore) find(ctx context.Context) (delayQueues, error) {
 		return delayQueues{}, fmt.Errorf("the queue's name is %w", err)
 	}
 	// What Status remembers as missing may have been made since, and would go unseen.
-	s, _, err := w.client.newSurvey(ctx, &misses{names: map[string]miss{}})
+	s, _, err := w.client.newSurvey(ctx, &missingQueues{names: map[string]absence{}})
 	if err != nil {
 		return delayQueues{}, err
 	}

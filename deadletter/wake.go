@@ -131,11 +131,11 @@ func parkedCopy(m *Message) amqp091.Publishing {
 }
 
 func (w *Waiting) change(ctx context.Context, filter Filter, options WaitingOptions, act func([]Message) ([]int, error)) (Progress, error) {
-	j := job{filter: filter, onProgress: options.OnProgress}
+	t := task{filter: filter, onProgress: options.OnProgress}
 	if !options.DryRun {
-		j.removes, j.act = true, act
+		t.removes, t.act = true, act
 	}
-	return w.source.run(ctx, j)
+	return w.source.run(ctx, t)
 }
 
 // sendToQueue returns the indexes of the copies that the queue took, and the first failure.

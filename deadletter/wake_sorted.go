@@ -35,7 +35,7 @@ func (w *Waiting) wakeSorted(ctx context.Context, keys []string, onProgress func
 	copies := &batch{maxBytes: pageBytes}
 	defer copies.close()
 	var originals []waitingTicket
-	progress, err := w.source.run(ctx, job{filter: ofKeys, onProgress: onProgress, act: func(matches []Message) ([]int, error) {
+	progress, err := w.source.run(ctx, task{filter: ofKeys, onProgress: onProgress, act: func(matches []Message) ([]int, error) {
 		for i, p := range wokenCopies(matches) {
 			copies.add(archive.Delivery("", "", p))
 			originals = append(originals, waitingTicketOf(&matches[i]))
@@ -94,7 +94,7 @@ func (w *Waiting) removeOriginals(ctx context.Context, counts map[waitingTicket]
 		counts[original]--
 		return true
 	}}
-	_, err := w.source.run(ctx, job{filter: filter, removes: true, act: func(matches []Message) ([]int, error) { return indexes(matches), nil }})
+	_, err := w.source.run(ctx, task{filter: filter, removes: true, act: func(matches []Message) ([]int, error) { return indexes(matches), nil }})
 	return err
 }
 

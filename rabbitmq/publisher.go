@@ -76,7 +76,7 @@ func (p *Publisher) Publish(topic string, messages ...*message.Message) error {
 	return delivery.StampCauses(stamped{p}).Publish(topic, messages...)
 }
 
-// stamped publishes messages that have their cause stamps.
+// stamped publishes messages that have their origin stamps.
 type stamped struct{ *Publisher }
 
 func (p stamped) Publish(topic string, messages ...*message.Message) error {

@@ -22,7 +22,7 @@ under millpond. With --foreign, QUEUE is any queue that holds dead letters itsel
   millpond dlq list orders --table millpond_dead_letters
   millpond dlq list poison_queue --foreign`,
 	}, a.listCommand(), a.showCommand(), a.summaryCommand(), a.replayCommand(), a.purgeCommand(), a.exportCommand(), a.importCommand())
-	a.lookFlags(cmd)
+	a.inspectionFlags(cmd)
 	return cmd
 }
 

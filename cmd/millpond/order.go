@@ -26,7 +26,7 @@ queue knows the keys, so one must be running. KEY must be exact, in its letter c
   millpond order replay ledger acct-17
   millpond order skip ledger acct-17`,
 	}, a.listKeysCommand(), a.replayKeyCommand(), a.skipKeyCommand())
-	a.lookFlags(cmd)
+	a.inspectionFlags(cmd)
 	return cmd
 }
 

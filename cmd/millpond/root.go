@@ -93,7 +93,7 @@ func (a *app) tableFlags(cmd *cobra.Command) {
 	flags.StringVar(&a.postgresURL, "postgres-url", "", "the table's database `URL` (default $POSTGRES_URL)")
 }
 
-func (a *app) lookFlags(cmd *cobra.Command) {
+func (a *app) inspectionFlags(cmd *cobra.Command) {
 	a.tableFlags(cmd)
 	cmd.PersistentFlags().BoolVar(&a.config.NoDeliveryLimit, "no-delivery-limit", false, "vouch that the queue has no delivery limit, so that looking never writes to it")
 }

@@ -55,6 +55,6 @@ Off loopback it needs a password, in $` + passwordVariable + `.`,
 	flags.StringSliceVar(&config.Hosts, "host", nil, "host `NAMES` to answer to, besides localhost and IP addresses")
 	flags.BoolVar(&config.ReadOnly, "read-only", false, "turn off all that changes a queue or a message")
 	flags.StringArrayVar(&config.Foreign, "foreign", nil, "also show the `QUEUE` in which something else parks dead letters; may be repeated")
-	a.lookFlags(cmd)
+	a.inspectionFlags(cmd)
 	return cmd
 }

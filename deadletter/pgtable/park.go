@@ -10,8 +10,8 @@ import (
 	"github.com/jackc/pgx/v5/pgtype"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
+	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/archive"
-	"github.com/millpond-go/millpond/internal/letter"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/rabbitmq"
@@ -72,12 +72,12 @@ func row(queue string, d amqp091.Delivery, once pgtype.Text) ([]any, error) {
 		return nil, err
 	}
 	encoded, err := json.Marshal(envelope)
-	m := letter.Read(d)
+	m := deadletter.Decode(d)
 	if d.Body == nil {
 		d.Body = []byte{} // not NULL
 	}
 	return []any{
-		searchable(queue), m.ID, searchable(m.UUID), searchable(m.Handler), searchable(m.Reason), searchable(letter.Cause(m.Reason)), m.Retries,
+		searchable(queue), m.ID, searchable(m.UUID), searchable(m.Handler), searchable(m.Reason), searchable(m.Cause()), m.Retries,
 		pgtype.Timestamptz{Time: m.FirstFailed, Valid: !m.FirstFailed.IsZero()},
 		pgtype.Timestamptz{Time: m.Parked, Valid: !m.Parked.IsZero()},
 		string(encoded), d.Body, once,

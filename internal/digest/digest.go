@@ -1,4 +1,4 @@
-// Package digest makes the short collision-resistant names used in dedup keys and cause stamps.
+// Package digest makes the short collision-resistant names used in dedup keys and origin stamps.
 package digest
 
 import (

@@ -22,8 +22,8 @@ const (
 	Ticket      = "millpond-ticket"
 )
 
-// Cause starts the names of the cause stamp's headers.
-const Cause = "millpond-cause"
+// Origin starts the names of the origin stamp's headers.
+const Origin = "millpond-cause"
 
 // The bounds of a record's history.
 const (
@@ -32,9 +32,9 @@ const (
 )
 
 // IsBookkeeping reports whether a header is one that Millpond writes on a copy and
-// hides from handlers. The cause stamp's are not: they are part of the message.
+// hides from handlers. The origin stamp's are not: they are part of the message.
 func IsBookkeeping(name string) bool {
-	return strings.HasPrefix(name, "millpond-") && !strings.HasPrefix(name, Cause)
+	return strings.HasPrefix(name, "millpond-") && !strings.HasPrefix(name, Origin)
 }
 
 // Clip returns valid UTF-8 of at most limit bytes.

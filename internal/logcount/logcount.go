@@ -8,7 +8,7 @@ import (
 	"slices"
 	"strings"
 
-	"github.com/millpond-go/millpond/internal/letter"
+	"github.com/millpond-go/millpond/internal/cause"
 )
 
 // Handler is a [slog.Handler] that counts repeats. Every ten seconds, and at Close, it writes
@@ -50,7 +50,7 @@ func (h *Handler) WithGroup(name string) slog.Handler {
 // Handle implements [slog.Handler].
 func (h *Handler) Handle(ctx context.Context, record slog.Record) error {
 	from := source{level: record.Level, text: record.Message}
-	var cause strings.Builder
+	var causes strings.Builder
 	read := func(attr slog.Attr) bool {
 		switch kind := attr.Value.Kind(); {
 		case attr.Key == "handler":
@@ -58,8 +58,8 @@ func (h *Handler) Handle(ctx context.Context, record slog.Record) error {
 		case attr.Key == "queue":
 			from.queue = attr.Value.String()
 		case attr.Key != "message" && (kind == slog.KindString || kind == slog.KindAny):
-			cause.WriteString(letter.Cause(attr.Value.String()))
-			cause.WriteByte(0)
+			causes.WriteString(cause.Of(attr.Value.String()))
+			causes.WriteByte(0)
 		}
 		return true
 	}
@@ -67,7 +67,7 @@ func (h *Handler) Handle(ctx context.Context, record slog.Record) error {
 		read(attr)
 	}
 	record.Attrs(read)
-	if h.counter.isRepeat(from, cause.String(), h.next, record) {
+	if h.counter.isRepeat(from, causes.String(), h.next, record) {
 		return nil
 	}
 	return h.next.Handle(ctx, record)

@@ -25,7 +25,7 @@ func (d *Delivery) Identity(msg *message.Message) string {
 	stamp := msg.Metadata[delivery.CauseKey]
 	var id, messageID, timestamp string
 	switch {
-	case stamp != "" && msg.Metadata[causeForKey] == causeFor(msg): // a returned output, whose IDs are fresh on each run
+	case stamp != "" && msg.Metadata[originForKey] == originFor(msg): // a returned output, whose IDs are fresh on each run
 	case msg.UUID != "":
 		id, messageID = msg.UUID, p.MessageID
 		if !isCounted(stamp) {

@@ -16,11 +16,11 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-// causeForKey ties a returned output's stamp to its UUID. A stamp that was merely copied
+// originForKey ties a returned output's stamp to its UUID. A stamp that was merely copied
 // to another message, along with the rest of the metadata, then stands in for nothing.
-const causeForKey = header.Cause + "-for"
+const originForKey = header.Origin + "-for"
 
-func causeFor(msg *message.Message) string { return "uuid:" + msg.UUID }
+func originFor(msg *message.Message) string { return "uuid:" + msg.UUID }
 
 // isCounted tells the stamp of a returned output, or any from format version 1. It may be all
 // that sets its message apart from an equal one with the same UUID.
@@ -66,11 +66,11 @@ func (d *Delivery) markOutputs(messages []*message.Message) {
 		state.topic = strconv.Quote(message.PublishTopicFromCtx(d.msg.Context()))
 		repeats := map[string]int{}
 		for _, msg := range messages {
-			cause := d.causeOf(msg)
-			stamp := cause + "." + strconv.Itoa(repeats[cause])
-			repeats[cause]++
+			origin := d.originOf(msg)
+			stamp := origin + "." + strconv.Itoa(repeats[origin])
+			repeats[origin]++
 			setStamp(msg, stamp)
-			msg.Metadata[causeForKey] = causeFor(msg)
+			msg.Metadata[originForKey] = originFor(msg)
 			msg.SetContext(&outputContext{&deliveryContext{Context: context.WithoutCancel(msg.Context()), delivery: d}, d, stamp})
 		}
 	}
@@ -79,9 +79,9 @@ func (d *Delivery) markOutputs(messages []*message.Message) {
 	d.outputs = state
 }
 
-// causeOf is part of stored dedup keys. For an output with no header but its type and correlation
+// originOf is part of stored dedup keys. For an output with no header but its type and correlation
 // ID, it is the digest of format version 1, whose third field is empty.
-func (d *Delivery) causeOf(output *message.Message) string {
+func (d *Delivery) originOf(output *message.Message) string {
 	const typeKey = "name"
 	rest := &message.Message{Metadata: maps.Clone(output.Metadata)}
 	delete(rest.Metadata, typeKey)
@@ -123,7 +123,7 @@ func (d *Delivery) Publishing(msg *message.Message) (isOutput bool) {
 	}
 	if msg.Metadata[delivery.CauseKey] != stamp {
 		setStamp(msg, stamp)
-		delete(msg.Metadata, causeForKey)
+		delete(msg.Metadata, originForKey)
 	}
 	return false
 }

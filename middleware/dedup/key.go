@@ -39,11 +39,11 @@ const (
 var (
 	// ByIDAndContent matches only on evidence: the same UUID, correlation ID, payload, type,
 	// route and headers of your own. A correlation ID serves where there is no UUID, and the
-	// cause stamp stands in for the UUID of an output that a handler returned.
+	// origin stamp stands in for the UUID of an output that a handler returned.
 	ByIDAndContent = Key{kind: byIDAndContent}
-	// ByContent matches on correlation ID, payload, type, routing key and cause stamp
+	// ByContent matches on correlation ID, payload, type, routing key and origin stamp
 	// together, so a resend matches even under a new UUID, and so does an equal message that
-	// is meant. With no correlation ID it matches on the UUID and cause stamp.
+	// is meant. With no correlation ID it matches on the UUID and origin stamp.
 	ByContent = Key{kind: byContent}
 	// ByCorrelationID matches on the correlation ID alone. Watermill gives every message of
 	// a flow the same one, so use it only where a queue gets one message from each flow.
@@ -74,12 +74,12 @@ func (k Key) of(d *scheduler.Delivery, msg *message.Message) (key string, err er
 	var id string
 	switch k.kind {
 	case byContent:
-		cause := msg.Metadata.Get(delivery.CauseKey)
+		origin := msg.Metadata.Get(delivery.CauseKey)
 		if correlationID != "" {
-			return digest.Of(msg.Payload, queue, k.kind, correlationID, cause, msg.Metadata.Get(typeKey), p.Type, p.RoutingKey), nil
+			return digest.Of(msg.Payload, queue, k.kind, correlationID, origin, msg.Metadata.Get(typeKey), p.Type, p.RoutingKey), nil
 		}
 		if msg.UUID != "" {
-			return digest.Of(nil, queue, k.kind, msg.UUID, cause), nil
+			return digest.Of(nil, queue, k.kind, msg.UUID, origin), nil
 		}
 	case byCorrelationID:
 		id = correlationID

@@ -15,7 +15,7 @@ import (
 )
 
 func TestWhichMessagesAreTheSame(t *testing.T) {
-	const flow, cause, causeFor = "correlation_id", delivery.CauseKey, "millpond-cause-for"
+	const flow, origin, originFor = "correlation_id", delivery.CauseKey, "millpond-cause-for"
 	m := newMessage
 	byPayload := dedup.ByFunc(func(msg *message.Message) string { return string(msg.Payload) })
 	for name, test := range map[string]struct {
@@ -27,10 +27,10 @@ func TestWhichMessagesAreTheSame(t *testing.T) {
 		"another payload":                      {dedup.ByContent, m("1", "x", flow, "f"), m("1", "y", flow, "f"), false},
 		"another flow":                         {dedup.ByContent, m("1", "x", flow, "f"), m("1", "x", flow, "g"), false},
 		"another type":                         {dedup.ByContent, m("1", "x", flow, "f", "name", "On"), m("1", "x", flow, "f", "name", "Off"), false},
-		"another cause":                        {dedup.ByContent, m("1", "x", flow, "f", cause, "c.0"), m("1", "x", flow, "f", cause, "c.1"), false},
+		"another origin":                       {dedup.ByContent, m("1", "x", flow, "f", origin, "c.0"), m("1", "x", flow, "f", origin, "c.1"), false},
 		"no flow, one UUID":                    {dedup.ByContent, m("1", "x"), m("1", "y"), true},
 		"no flow, two UUIDs":                   {dedup.ByContent, m("1", "x"), m("2", "x"), false},
-		"no flow, two causes":                  {dedup.ByContent, m("1", "x", cause, "c.0"), m("1", "x", cause, "c.1"), false},
+		"no flow, two origins":                 {dedup.ByContent, m("1", "x", origin, "c.0"), m("1", "x", origin, "c.1"), false},
 		"no ID at all":                         {dedup.ByContent, m("", "x"), m("", "x"), false},
 		"by default, a resend":                 {dedup.Key{}, m("1", "x", flow, "f", "h", "v"), m("1", "x", flow, "f", "h", "v"), true},
 		"by default, what changes in transit":  {dedup.Key{}, m("1", "x"), m("1", "x", "traceparent", "t", "X-B3-SpanId", "s", "x-delay", "5", "_watermill_delayed_for", "1s", amqp.MetadataRedeliveredKey, "true", "millpond-retries", "1"), true},
@@ -40,10 +40,10 @@ func TestWhichMessagesAreTheSame(t *testing.T) {
 		"by default, another flow":             {dedup.Key{}, m("1", "x", flow, "f"), m("1", "x", flow, "g"), false},
 		"by default, a flow and no UUID":       {dedup.Key{}, m("", "x", flow, "f"), m("", "x", flow, "f"), true},
 		"by default, no ID at all":             {dedup.Key{}, m("", "x"), m("", "x"), false},
-		"by default, one version 1 stamp":      {dedup.Key{}, m("1", "x", flow, "f", cause, "c.0"), m("2", "x", flow, "f", cause, "c.0"), false},
-		"by default, two version 1 stamps":     {dedup.Key{}, m("1", "x", cause, "c.0"), m("1", "x", cause, "c.1"), false},
-		"by default, a returned output":        {dedup.Key{}, m("1", "x", cause, "c.0", causeFor, "uuid:1"), m("2", "x", cause, "c.0", causeFor, "uuid:2"), true},
-		"by default, a stamp copied to others": {dedup.Key{}, m("2", "x", cause, "c.0", causeFor, "uuid:1"), m("3", "x", cause, "c.0", causeFor, "uuid:1"), false},
+		"by default, one version 1 stamp":      {dedup.Key{}, m("1", "x", flow, "f", origin, "c.0"), m("2", "x", flow, "f", origin, "c.0"), false},
+		"by default, two version 1 stamps":     {dedup.Key{}, m("1", "x", origin, "c.0"), m("1", "x", origin, "c.1"), false},
+		"by default, a returned output":        {dedup.Key{}, m("1", "x", origin, "c.0", originFor, "uuid:1"), m("2", "x", origin, "c.0", originFor, "uuid:2"), true},
+		"by default, a stamp copied to others": {dedup.Key{}, m("2", "x", origin, "c.0", originFor, "uuid:1"), m("3", "x", origin, "c.0", originFor, "uuid:1"), false},
 		"correlation ID":                       {dedup.ByCorrelationID, m("1", "x", flow, "f"), m("2", "y", flow, "f"), true},
 		"correlation ID missing":               {dedup.ByCorrelationID, m("1", "x"), m("1", "x"), false},
 		"message ID":                           {dedup.ByMessageID, m("1", "x", flow, "f"), m("1", "y", flow, "g"), true},

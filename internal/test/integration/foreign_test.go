@@ -21,7 +21,7 @@ import (
 	"github.com/millpond-go/millpond/rabbitmq"
 )
 
-// sendRaw publishes to the rig's queue as a plain amqp091-go client does.
+// sendRaw publishes to the test pond's queue as a plain amqp091-go client does.
 func sendRaw(t *testing.T, r *testpond.Service, publishings ...amqp091.Publishing) {
 	t.Helper()
 	ch := testenv.Channel(t, r.URL)

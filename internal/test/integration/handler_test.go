@@ -28,7 +28,7 @@ func declare(t *testing.T, r *testpond.Service, queue string, arguments amqp091.
 	require.NoError(t, err)
 }
 
-// assertSettledOnce checks that a rig's one message was parked after one retry, and left no other copy.
+// assertSettledOnce checks that a test pond's one message was parked after one retry, and left no other copy.
 func assertSettledOnce(t *testing.T, r *testpond.Service, calls *testpond.Calls) {
 	t.Helper()
 	r.Await(delivery.Parked, 1)

@@ -38,7 +38,7 @@ func TestStoredKeysStillMatchUnderByContent(t *testing.T) {
 	}
 }
 
-// The key of an output has its cause stamp, so both releases must stamp it alike.
+// The key of an output has its origin stamp, so both releases must stamp it alike.
 func TestTheOutputOfARerunMatchesTheFirstReleasesUnderByContent(t *testing.T) {
 	d := newDeployment(t)
 	old := d.start(first, "-queue=receipts", "-store=redis")

@@ -18,8 +18,8 @@ const (
 // errEnough ends a scan that has what it came for.
 var errEnough = errors.New("enough")
 
-// job is what to do with the messages that match.
-type job struct {
+// task is what to do with the messages that match.
+type task struct {
 	filter Filter
 	// maxMatches, if set, cuts a page short, so that a slow act soon has its work settled.
 	maxMatches int
@@ -29,20 +29,20 @@ type job struct {
 	act func(matches []Message) (done []int, err error)
 }
 
-// pass is one run of a job.
+// pass is one run of a task.
 type pass struct {
-	job
+	task
 	read     func(amqp091.Delivery, *Filter) (m Message, matches bool)
 	progress Progress
 	// Of the filter's IDs, missing have matched nothing. Sought may yet match, as a UUID can twice.
 	missing, sought []string
 }
 
-func (s *Source) run(ctx context.Context, j job) (Progress, error) {
-	if j.filter.Limit < 0 {
-		return Progress{}, fmt.Errorf("the limit is %d; use a positive number, or 0 for none", j.filter.Limit)
+func (s *Source) run(ctx context.Context, t task) (Progress, error) {
+	if t.filter.Limit < 0 {
+		return Progress{}, fmt.Errorf("the limit is %d; use a positive number, or 0 for none", t.filter.Limit)
 	}
-	p := pass{job: j, read: s.read, missing: slices.Clone(j.filter.IDs), sought: slices.Clone(j.filter.IDs)}
+	p := pass{task: t, read: s.read, missing: slices.Clone(t.filter.IDs), sought: slices.Clone(t.filter.IDs)}
 	scan := s.scanQueue
 	if s.store != nil {
 		scan = s.store.Scan
@@ -50,7 +50,7 @@ func (s *Source) run(ctx context.Context, j job) (Progress, error) {
 	if waiting, ok := s.store.(waitingStore); ok {
 		p.read = waiting.read
 	}
-	err := scan(ctx, Scan{Queue: s.owner, IDs: j.filter.IDs, MaxPage: maxPage, MaxBytes: pageBytes, Removes: j.removes, Visit: p.visit})
+	err := scan(ctx, Scan{Queue: s.owner, IDs: t.filter.IDs, MaxPage: maxPage, MaxBytes: pageBytes, Removes: t.removes, Visit: p.visit})
 	switch {
 	case errors.Is(err, errEnough):
 		err = nil
@@ -61,7 +61,7 @@ func (s *Source) run(ctx context.Context, j job) (Progress, error) {
 }
 
 func (s *Source) read(d amqp091.Delivery, filter *Filter) (m Message, matches bool) {
-	m = decode(d)
+	m = Decode(d)
 	m.Queue = cmp.Or(s.owner, m.Queue)
 	matches = filter.matches(&m)
 	return m, matches

@@ -7,25 +7,25 @@ import (
 	"github.com/millpond-go/millpond/internal/header"
 )
 
-// CauseKey is the metadata key of a message's cause stamp. On an output that a handler returned,
+// CauseKey is the metadata key of a message's origin stamp. On an output that a handler returned,
 // it says which input that came from, and which of the run's equal outputs it is.
-const CauseKey = header.Cause
+const CauseKey = header.Origin
 
-// StampCauses makes pub stamp what handlers publish through it, as the pond's publisher does.
+// StampCauses makes pub put origin stamps on what handlers publish through it, as the pond's publisher does.
 // If pub fails a handler's returned outputs, its error also becomes the reason for the retry.
 func StampCauses(pub message.Publisher) message.Publisher { return stamper{pub} }
 
 type stamper struct{ message.Publisher }
 
-// cause is the scheduler's delivery.
-type cause interface {
+// origin is the scheduler's delivery.
+type origin interface {
 	Publishing(*message.Message) (isOutput bool)
 	Published(error)
 }
 
 func (s stamper) Publish(topic string, messages ...*message.Message) (err error) {
 	for _, msg := range messages {
-		if d, ok := msg.Context().Value(contextkey.Delivery{}).(cause); ok && d.Publishing(msg) {
+		if d, ok := msg.Context().Value(contextkey.Delivery{}).(origin); ok && d.Publishing(msg) {
 			defer func() { d.Published(err) }()
 		}
 	}

@@ -1,4 +1,5 @@
-package letter
+// Package cause reduces the text of an error to what failures of one kind share.
+package cause
 
 import (
 	"net/http"
@@ -10,7 +11,7 @@ import (
 )
 
 const (
-	maxCause = 300
+	maxLength = 300
 	// joiners hold an ID, an address or a host name together.
 	joiners = "-_.@+"
 	// maxLabel is how far back to look for the words that introduce a code.
@@ -31,22 +32,19 @@ var (
 	statusLabel    = regexp.MustCompile(`(?i)(error|returned|respon[a-z]+|replied|received|got|with|返回|错误)[ :：="'(\[]*$`)
 )
 
-// Cause is the first line of a reason with each ID and number replaced by "#". It keeps those
+// Of returns the first line of a reason with each ID and number replaced by "#". It keeps those
 // that tell failures apart: status and error codes, and names such as s3.
-func Cause(reason string) string {
+func Of(reason string) string {
 	line, _, _ := strings.Cut(strings.TrimSpace(reason), "\n")
 	var cause strings.Builder
-	for at := 0; at < len(line) && cause.Len() < maxCause; {
+	for at := 0; at < len(line) && cause.Len() < maxLength; {
 		word := firstWord(line[at:])
 		kept := mask(word, line[:at], line[at+len(word):])
-		cause.WriteString(kept[:min(len(kept), maxCause)])
+		cause.WriteString(kept[:min(len(kept), maxLength)])
 		at += len(word)
 	}
 	return strings.ToValidUTF8(strings.TrimSpace(cause.String()), "\uFFFD")
 }
-
-// GroupKey names the messages that one handler gave up for one [Cause].
-func GroupKey(handler, reason string) string { return shortKey(handler + "\x00" + Cause(reason))[:12] }
 
 // firstWord is the word that starts text, without a full stop after it, or else its first character.
 func firstWord(text string) string {
@@ -83,7 +81,7 @@ func hasDigit(text string) bool { return strings.ContainsFunc(text, unicode.IsDi
 
 func isName(word string) bool {
 	for part := range strings.FieldsFuncSeq(word, func(r rune) bool { return strings.ContainsRune(joiners, r) }) {
-		if hasDigit(part) && (len(part) > maxCause || unicode.IsDigit(rune(part[0])) || !nameWithDigits.MatchString(part)) {
+		if hasDigit(part) && (len(part) > maxLength || unicode.IsDigit(rune(part[0])) || !nameWithDigits.MatchString(part)) {
 			return false
 		}
 	}

@@ -1,4 +1,4 @@
-package letter
+package cause
 
 import (
 	"strings"
@@ -15,7 +15,7 @@ func TestACauseKeepsWhatTellsFailuresApart(t *testing.T) {
 		"s3: access denied", "ec2: access denied", "operation error S3: PutObject", "x509: expired", "want int64", "oauth2: no token",
 		"Amazon.S3.AmazonS3Exception: denied", "请求失败，状态码503", "接口返回404",
 	} {
-		assert.Equal(t, reason, Cause(reason))
+		assert.Equal(t, reason, Of(reason))
 	}
 }
 
@@ -36,15 +36,15 @@ func TestACauseLeavesOutIDsAndAmounts(t *testing.T) {
 		"주문 123번을 찾을 수 없음":                                  "주문 #번을 찾을 수 없음",
 		"bad \xff byte":                                     "bad \uFFFD byte",
 	} {
-		assert.Equal(t, want, Cause(reason))
+		assert.Equal(t, want, Of(reason))
 	}
 	for _, unit := range []string{".", "a", "1 ", "订"} {
-		assert.LessOrEqual(t, len(Cause(strings.Repeat(unit, 100_000))), 2*maxCause)
+		assert.LessOrEqual(t, len(Of(strings.Repeat(unit, 100_000))), 2*maxLength)
 	}
 }
 
 func BenchmarkCause(b *testing.B) {
 	for b.Loop() {
-		Cause("charge order 1042 of cus_9fK2: POST https://10.0.0.7:443/v1/charges: 503 Service Unavailable after 1500ms")
+		Of("charge order 1042 of cus_9fK2: POST https://10.0.0.7:443/v1/charges: 503 Service Unavailable after 1500ms")
 	}
 }

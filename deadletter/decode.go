@@ -1,5 +1,4 @@
-// Package letter reads a message as Millpond, the broker, Watermill's PoisonQueue or another framework parked it.
-package letter
+package deadletter
 
 import (
 	"cmp"
@@ -20,26 +19,18 @@ import (
 
 const noReason = "no reason was recorded"
 
-// Message is what a parked message says of itself. deadletter.Message describes the fields.
-type Message struct {
-	ID, UUID string
-	delivery.Record
-	Exchange, RoutingKey string
-	Publishing           amqp091.Publishing
-	// Delayed marks a delayed publish that lost its way.
-	Delayed bool
-	Output  bool
-	// RouteOnly says that Exchange and RoutingKey led to the queue that failed it, whose name is unknown.
-	RouteOnly bool
-}
-
-// Read never fails: what a message does not say is left unset.
-func Read(d amqp091.Delivery) Message {
+// Decode reads a message as Millpond, the broker, Watermill's PoisonQueue or another framework parked it.
+// A [Store] can use it to index what it keeps. It never fails: what a message does not say is left unset.
+func Decode(d amqp091.Delivery) Message {
+	d.Acknowledger = nil
 	header := wire.Lookup(d.Headers)
 	record := delivery.ReadRecord(header)
 	original := wire.Original(d, record.Queue)
 	m := Message{
-		UUID: cmp.Or(header(amqp.DefaultMessageUUIDHeaderKey), d.MessageId), Record: record,
+		UUID: cmp.Or(header(amqp.DefaultMessageUUIDHeaderKey), d.MessageId), Queue: record.Queue,
+		Reason: record.Reason, Handler: record.Handler, Topic: record.Topic, Retries: record.Retries, History: record.History,
+		FirstFailed: record.FirstFailed, LastFailed: record.LastFailed, Parked: record.Parked,
+		OrderKey: record.OrderKey, ticket: record.Ticket, schedule: record.Schedule, stored: d,
 		Exchange: original.Exchange, RoutingKey: original.RoutingKey, Publishing: wire.Publishing(original),
 	}
 	var failed amqp091.Table
@@ -58,7 +49,7 @@ func Read(d amqp091.Delivery) Message {
 	if failed != nil {
 		m.Reason = deathReason(failed)
 	}
-	if _, stock := d.Headers[middleware.ReasonForPoisonedKey]; record.Parked.IsZero() && !stock && !m.Delayed {
+	if _, stock := d.Headers[middleware.ReasonForPoisonedKey]; record.Parked.IsZero() && !stock && !m.delayed {
 		m.readFault(d)
 	}
 	return m
@@ -68,30 +59,30 @@ func deathReason(death amqp091.Table) string {
 	return "dead-lettered by the broker: " + wire.Text(death["reason"])
 }
 
-// readForeign returns the message's [failure] in x-death, if that is what it went by.
+// readForeign returns the message's [failingDeath] in x-death, if that is what it went by.
 func (m *Message) readForeign(headers amqp091.Table) (failed amqp091.Table) {
 	header := wire.Lookup(headers)
 	_, routeKnown := headers[wire.HeaderRoutingKey]
-	m.Publishing.Headers = maps.Clone(m.Publishing.Headers)
-	maps.DeleteFunc(m.Publishing.Headers, func(key string, _ any) bool { return wire.IsBrokers(key) })
+	m.Headers = maps.Clone(m.Headers)
+	maps.DeleteFunc(m.Headers, func(key string, _ any) bool { return wire.IsBrokers(key) })
 
 	if _, stock := headers[middleware.ReasonForPoisonedKey]; stock {
 		m.Reason, m.Handler = header(middleware.ReasonForPoisonedKey), header(middleware.PoisonedHandlerKey)
 		m.Topic = header(middleware.PoisonedTopicKey)
 		m.Queue = m.Topic // all that it records; the queue presets name queues so
 		m.Exchange, m.RoutingKey = "", m.Topic
-		wire.DeletePoisonKeys(m.Publishing.Headers)
+		wire.DeletePoisonKeys(m.Headers)
 		return nil
 	}
 
-	last, at := LastDeath(headers)
+	last, at := lastDeath(headers)
 	if last == nil {
 		return nil
 	}
 	death := wire.Lookup(last)
 	m.Parked = at
 	if routeKnown && death("reason") == "expired" && strings.Contains(death("queue"), ".delay.") {
-		m.Reason, m.Delayed = "a delayed message was due, but its exit queue was gone", m.Queue == ""
+		m.Reason, m.delayed = "a delayed message was due, but its exit queue was gone", m.Queue == ""
 		if strings.Contains(death("queue"), ".delay.to-") {
 			m.Reason = "a delayed message was due, but no queue took it"
 		}
@@ -99,7 +90,7 @@ func (m *Message) readForeign(headers amqp091.Table) (failed amqp091.Table) {
 	}
 	m.Reason = deathReason(last)
 	arrival := last
-	if failed = failure(headers); failed != nil {
+	if failed = failingDeath(headers); failed != nil {
 		m.Queue, arrival = wire.Text(failed["queue"]), failed
 	}
 	if keys, _ := arrival["routing-keys"].([]any); !routeKnown && len(keys) > 0 {

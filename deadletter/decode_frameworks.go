@@ -1,4 +1,4 @@
-package letter
+package deadletter
 
 import (
 	"cmp"
@@ -35,7 +35,7 @@ func (m *Message) readFault(d amqp091.Delivery) {
 		return
 	}
 	// Those headers outlast a shovel back, after which a consumer may have rejected the message.
-	if last, at := LastDeath(d.Headers); isFailure(last) && !f.at.Truncate(time.Second).After(at) {
+	if last, at := lastDeath(d.Headers); isFailure(last) && !f.at.Truncate(time.Second).After(at) {
 		return
 	}
 	summary := cmp.Or(f.exception+f.text, noReason)
@@ -44,10 +44,10 @@ func (m *Message) readFault(d amqp091.Delivery) {
 	}
 	m.Reason = strings.TrimSpace(strings.ReplaceAll(summary+"\n"+f.stack, "\r\n", "\n"))
 	m.Handler, m.Retries, m.Exchange, m.RoutingKey = f.handler, f.retries, f.exchange, f.routingKey
-	m.Queue = cmp.Or(f.queue, wire.Text(failure(d.Headers)["queue"]))
-	m.RouteOnly = f.routeOnly && m.Queue == ""
+	m.Queue = cmp.Or(f.queue, wire.Text(failingDeath(d.Headers)["queue"]))
+	m.routeOnly = f.routeOnly && m.Queue == ""
 	m.Parked, m.LastFailed = f.at, f.at
-	maps.DeleteFunc(m.Publishing.Headers, func(name string, _ any) bool {
+	maps.DeleteFunc(m.Headers, func(name string, _ any) bool {
 		return slices.ContainsFunc(f.added, func(start string) bool { return strings.HasPrefix(name, start) })
 	})
 }
@@ -79,7 +79,7 @@ func (f *fault) readMassTransit(d amqp091.Delivery) bool {
 	f.exception, f.text, f.stack = header("MT-Fault-ExceptionType"), header("MT-Fault-Message"), header("MT-Fault-StackTrace")
 	f.handler = header("MT-Fault-ConsumerType")
 	f.at, _ = time.Parse(time.RFC3339Nano, header("MT-Fault-Timestamp"))
-	f.retries = count(header("MT-Fault-RetryCount")) + max(count(header("MT-Fault-RedeliveryCount")), count(header("MT-Redelivery-Count")))
+	f.retries = parseCount(header("MT-Fault-RetryCount")) + max(parseCount(header("MT-Fault-RedeliveryCount")), parseCount(header("MT-Redelivery-Count")))
 	// rabbitmq://host/vhost/queue, which older versions do not write.
 	if address, err := url.Parse(header("MT-Fault-InputAddress")); err == nil {
 		f.queue = cmp.Or(address.Query().Get("queue"), address.Path[strings.LastIndex(address.Path, "/")+1:], f.queue)
@@ -87,7 +87,7 @@ func (f *fault) readMassTransit(d amqp091.Delivery) bool {
 	return true
 }
 
-func count(text string) int {
+func parseCount(text string) int {
 	n, _ := strconv.ParseUint(text, 10, 24)
 	return int(n)
 }

@@ -1,4 +1,4 @@
-package letter
+package deadletter
 
 import (
 	"slices"
@@ -9,8 +9,8 @@ import (
 	"github.com/millpond-go/millpond/internal/wire"
 )
 
-// LastDeath returns the broker's latest entry in x-death, or nil, and its time in whole seconds.
-func LastDeath(headers amqp091.Table) (death amqp091.Table, at time.Time) {
+// lastDeath returns the broker's latest entry in x-death, or nil, and its time in whole seconds.
+func lastDeath(headers amqp091.Table) (death amqp091.Table, at time.Time) {
 	if deaths, _ := headers["x-death"].([]any); len(deaths) > 0 {
 		death, _ = deaths[0].(amqp091.Table)
 		at, _ = death["time"].(time.Time)
@@ -18,9 +18,9 @@ func LastDeath(headers amqp091.Table) (death amqp091.Table, at time.Time) {
 	return death, at
 }
 
-// failure returns the entry in x-death of the queue whose consumer failed the message, or nil
+// failingDeath returns the entry in x-death of the queue whose consumer failed the message, or nil
 // if that is in doubt. Expiry and overflow prove nothing: that is also how a message leaves a wait queue.
-func failure(headers amqp091.Table) amqp091.Table {
+func failingDeath(headers amqp091.Table) amqp091.Table {
 	deaths, _ := headers["x-death"].([]any)
 	var failures []amqp091.Table
 	for i, entry := range deaths {
