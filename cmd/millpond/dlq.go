@@ -26,20 +26,18 @@ under millpond. With --foreign, QUEUE is any queue that holds dead letters itsel
 	return cmd
 }
 
-// selection is the dead letters that a command line names.
+// selection is the parked or waiting messages that a command line names.
 type selection struct {
 	*deadletter.Source
 	filter  deadletter.Filter
 	queue   string
 	foreign bool
+	waiting bool
 }
 
 // onSource completes a command whose first argument is QUEUE.
 func (a *app) onSource(cmd *cobra.Command, s *selection, run func(ctx context.Context, args []string) error) *cobra.Command {
 	cmd.Flags().BoolVar(&s.foreign, "foreign", false, "QUEUE holds the dead letters itself, from a dead-letter exchange, Watermill's PoisonQueue, MassTransit, NServiceBus or Spring")
-	if cmd.Flags().Lookup("limit") != nil { // it takes filters
-		cmd.Flags().Var((*exactText)(&s.filter.OrderKey), "order-key", "only messages of this `KEY` of an ordered queue, exactly")
-	}
 	a.takesQueueFirst(cmd)
 	cmd.RunE = func(cmd *cobra.Command, args []string) error {
 		if err := s.check(cmd, args); err != nil {

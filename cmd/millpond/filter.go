@@ -21,9 +21,24 @@ func (s *selection) filterFlags(cmd *cobra.Command) {
 	flags.Var((*filterText)(&s.filter.MessageID), "message-id", "only messages with this AMQP message `ID` or Watermill UUID")
 	flags.Var((*headerFilter)(&s.filter.Headers), "header", "only messages with this header, as `NAME=VALUE`, or NAME for any value; may be repeated")
 	flags.Var((*filterText)(&s.filter.Body), "body-contains", "only bodies that contain this `TEXT`")
+	flags.Var((*exactText)(&s.filter.OrderKey), "order-key", "only messages of this `KEY` of an ordered queue, exactly")
 	flags.Var((*moment)(&s.filter.Since), "since", "only what was parked since: 2h or '90 minutes' (ago), 2006-01-02, '2006-01-02 15:04' or RFC 3339")
 	flags.Var((*moment)(&s.filter.Until), "until", "only what was parked before; as --since")
 	flags.IntVar(&s.filter.Limit, "limit", 0, "stop after `N` messages")
+}
+
+// exactText is a flag whose spaces count.
+type exactText string
+
+func (t *exactText) String() string { return string(*t) }
+func (t *exactText) Type() string   { return "string" }
+
+func (t *exactText) Set(text string) error {
+	if *t != "" { // to keep only the last would select messages that the first leaves out
+		return errors.New("it was given twice")
+	}
+	*t = exactText(text)
+	return nil
 }
 
 // filterText is trimmed, so that a blank one is refused as an empty one is.
@@ -32,13 +47,7 @@ type filterText string
 func (t *filterText) String() string { return string(*t) }
 func (t *filterText) Type() string   { return "string" }
 
-func (t *filterText) Set(text string) error {
-	if *t != "" { // to keep only the last would select messages that the first leaves out
-		return errors.New("it was given twice")
-	}
-	*t = filterText(strings.TrimSpace(text))
-	return nil
-}
+func (t *filterText) Set(text string) error { return (*exactText)(t).Set(strings.TrimSpace(text)) }
 
 type headerFilter map[string]string
 

@@ -1,12 +1,7 @@
 package main
 
 import (
-	"cmp"
 	"context"
-	"encoding/json"
-	"fmt"
-	"strconv"
-	"time"
 
 	"github.com/spf13/cobra"
 
@@ -15,8 +10,7 @@ import (
 )
 
 func (a *app) listCommand() *cobra.Command {
-	var s selection
-	var asJSON bool
+	r := &report{app: a}
 	cmd := &cobra.Command{
 		Use:   "list QUEUE [ID...]",
 		Short: "List parked messages, one a line",
@@ -26,32 +20,13 @@ func (a *app) listCommand() *cobra.Command {
   millpond dlq list orders --json | jq .body`,
 		Args: cobra.MinimumNArgs(1),
 	}
-	s.filterFlags(cmd)
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object a line, as export does")
-	return a.onSource(cmd, &s, func(ctx context.Context, ids []string) error {
-		// Fixed widths, so that rows stream.
-		const row, used = "%-16s  %-19s  %7s  %-20s  %s\n", 70
-		s.filter.IDs = ids
-		encoder, width, listed := json.NewEncoder(safeJSON{a.stdout}), a.room(used), false
-		for m, err := range s.List(ctx, s.filter) {
-			switch {
-			case err != nil:
-			case asJSON:
-				err = encoder.Encode(m)
-			default:
-				if !listed {
-					fmt.Fprintf(a.stdout, row, "ID", "PARKED", "RETRIES", "HANDLER", "REASON")
-				}
-				_, err = fmt.Fprintf(a.stdout, row, m.ID, when(m.Parked), strconv.Itoa(m.Retries), cell(m.Handler, 20), cell(keyPrefix(m)+listedReason(m), width))
-			}
-			if listed = true; err != nil {
-				return err
-			}
-		}
-		if !listed && !asJSON {
-			a.sayNone(&s)
-		}
-		return nil
+	r.listFlags(cmd, "print one JSON object a line, as export does")
+	return a.onSource(cmd, &r.selection, func(ctx context.Context, ids []string) error {
+		r.filter.IDs = ids
+		headings, width := []any{"ID", "PARKED", "RETRIES", "HANDLER", "REASON"}, a.room(70)
+		return printList(r, r.List(ctx, r.filter), "%-16s  %-19s  %7v  %-20s  %s\n", headings, func(m deadletter.Message) []any {
+			return []any{m.ID, when(m.Parked), m.Retries, cell(m.Handler, 20), cell(keyPrefix(m)+listedReason(m), width)}
+		})
 	})
 }
 
@@ -73,17 +48,8 @@ func listedReason(m deadletter.Message) string {
 	return m.Reason
 }
 
-func (a *app) sayNone(s *selection) {
-	if !s.filter.SelectsAll() {
-		fmt.Fprintln(a.stderr, "No parked message matches.")
-	} else {
-		fmt.Fprintln(a.stderr, "Nothing is parked.")
-	}
-}
-
 func (a *app) summaryCommand() *cobra.Command {
-	var s selection
-	var asJSON bool
+	r := &report{app: a}
 	cmd := &cobra.Command{
 		Use:   "summary QUEUE",
 		Short: "Count parked messages by cause",
@@ -92,44 +58,10 @@ func (a *app) summaryCommand() *cobra.Command {
   millpond dlq replay orders --cause 3f9a1c0e77b2   # a KEY from the summary`,
 		Args: cobra.ExactArgs(1),
 	}
-	s.filterFlags(cmd)
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print one JSON object a line")
-	return a.onSource(cmd, &s, func(ctx context.Context, _ []string) error {
-		groups, err := s.Groups(ctx, s.filter)
-		switch {
-		case ctx.Err() != nil:
-			return err
-		case asJSON:
-			return cmp.Or(a.printGroupsJSON(groups), err)
-		case len(groups) == 0:
-			if err == nil {
-				a.sayNone(&s)
-			}
-			return err
-		}
-		table, width := newTable(a.stdout), a.room(65)
-		fmt.Fprintln(table, "COUNT\tKEY\tLAST PARKED\tHANDLER\tCAUSE")
-		for _, g := range groups {
-			fmt.Fprintf(table, "%d\t%s\t%s\t%s\t%s\n", g.Count, cell(g.Key, 12), when(g.Last), cell(g.Handler, 20), cell(g.Cause, width))
-		}
-		return cmp.Or(table.Flush(), err)
+	r.listFlags(cmd, "print one JSON object a line")
+	return a.onSource(cmd, &r.selection, func(ctx context.Context, _ []string) error {
+		return r.printSummary(ctx, r.Source, "LAST PARKED\tHANDLER", func(g deadletter.Group) string {
+			return when(g.Last) + "\t" + cell(g.Handler, 20)
+		})
 	})
-}
-
-func (a *app) printGroupsJSON(groups []deadletter.Group) error {
-	type line struct {
-		Key      string    `json:"key"`
-		Cause    string    `json:"cause"`
-		Handler  string    `json:"handler"`
-		Count    int       `json:"count"`
-		First    time.Time `json:"first,omitzero"`
-		Last     time.Time `json:"last,omitzero"`
-		SampleID string    `json:"sample_id"`
-	}
-	for _, g := range groups {
-		if err := json.NewEncoder(safeJSON{a.stdout}).Encode(line(g)); err != nil {
-			return err
-		}
-	}
-	return nil
 }

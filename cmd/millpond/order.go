@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"encoding/json"
-	"errors"
 	"fmt"
 	"slices"
 
@@ -110,18 +109,4 @@ func stateOfFirst(key deadletter.BlockedKey) string {
 		return "due " + when(key.Due)
 	}
 	return "on its way"
-}
-
-// exactText is a flag whose spaces count.
-type exactText string
-
-func (t *exactText) String() string { return string(*t) }
-func (t *exactText) Type() string   { return "string" }
-
-func (t *exactText) Set(text string) error {
-	if *t != "" {
-		return errors.New("it was given twice")
-	}
-	*t = exactText(text)
-	return nil
 }

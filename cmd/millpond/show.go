@@ -2,7 +2,6 @@ package main
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"strings"
 
@@ -13,8 +12,7 @@ import (
 )
 
 func (a *app) showCommand() *cobra.Command {
-	var s selection
-	var asJSON, bodyOnly bool
+	r := &report{app: a}
 	cmd := &cobra.Command{
 		Use:   "show QUEUE ID",
 		Short: "Show one parked message, with its history, headers and body",
@@ -23,23 +21,13 @@ func (a *app) showCommand() *cobra.Command {
   millpond dlq show orders 5d1f0c9b3a7e4c21 --body > order.bin`,
 		Args: cobra.ExactArgs(2),
 	}
-	cmd.Flags().BoolVar(&asJSON, "json", false, "print it as one JSON object, as export does")
-	cmd.Flags().BoolVar(&bodyOnly, "body", false, "print only the body: its exact bytes, unless on a terminal")
-	cmd.MarkFlagsMutuallyExclusive("json", "body")
-	return a.onSource(cmd, &s, func(ctx context.Context, args []string) error {
-		m, err := s.Get(ctx, args[0])
-		switch {
-		case err != nil:
-		case asJSON:
-			err = json.NewEncoder(safeJSON{a.stdout}).Encode(m)
-		case bodyOnly && isTerminal(a.stdout):
-			_, err = fmt.Fprintln(a.stdout, readable(display.BodyOf(m)))
-		case bodyOnly:
-			_, err = a.stdout.Write(m.Body)
-		default:
-			err = a.printMessage(m)
+	r.showFlags(cmd, "print it as one JSON object, as export does")
+	return a.onSource(cmd, &r.selection, func(ctx context.Context, args []string) error {
+		m, err := r.Get(ctx, args[0])
+		if err != nil {
+			return err
 		}
-		return err
+		return r.printOne(m, m, "")
 	})
 }
 

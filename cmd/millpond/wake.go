@@ -71,7 +71,7 @@ func (a *app) onWaitingChange(cmd *cobra.Command, c *change, allByDefault bool, 
 		}
 		err := runner.runChange(ctx, c, ids)
 		if errors.Is(err, errNoneWaits) {
-			a.sayNoneWaits(&c.selection)
+			a.sayNone(&c.selection)
 			if err = nil; len(ids) > 0 {
 				err = fmt.Errorf("%w: %q", deadletter.ErrNotFound, ids)
 			}
