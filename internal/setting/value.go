@@ -125,9 +125,3 @@ func parseWhole(text string) (int, error) {
 	}
 	return int(value), nil
 }
-
-// CutKind splits a text such as "Header: X-Id" into its kind, in lower case, and its argument.
-func CutKind(text string) (kind, argument string, hasArgument bool) {
-	kind, argument, hasArgument = strings.Cut(text, ":")
-	return strings.ToLower(strings.TrimSpace(kind)), strings.TrimSpace(argument), hasArgument
-}

@@ -57,7 +57,7 @@ func (c Config) Or(parent Config) Config {
 	if c.Store == nil && c.Inbox == nil {
 		c.Store, c.Inbox = parent.Store, parent.Inbox
 	}
-	if c.Key.kind == "" {
+	if c.Key.spec.Kind == "" {
 		c.Key = parent.Key
 	}
 	c.Window = cmp.Or(c.Window, parent.Window)
@@ -68,13 +68,11 @@ func (c Config) Or(parent Config) Config {
 }
 
 func (c Config) validate() error {
-	switch {
+	switch keyErr := c.Key.spec.Check("Dedup.Key"); {
 	case c.Store != nil && c.Inbox != nil:
 		return errors.New("Dedup.Store and Dedup.Inbox are both set; use one")
-	case c.Key.kind == byHeader && strings.TrimSpace(c.Key.header) == "":
-		return fmt.Errorf("Dedup.Key is ByHeader(%q); name a header", c.Key.header)
-	case c.Key.kind == byFunc && c.Key.fn == nil:
-		return errors.New("Dedup.Key is ByFunc(nil); give it a function")
+	case keyErr != nil:
+		return keyErr
 	case c.Window < time.Millisecond || c.Window > maxWindow:
 		return fmt.Errorf("Dedup.Window is %s; use 1ms to ten years, such as time.Hour", c.Window)
 	case c.Lease < minLease || c.Lease > span.Day:

@@ -22,6 +22,7 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/google/uuid"
 
+	"github.com/millpond-go/millpond/internal/messagekey"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -107,7 +108,7 @@ func (dd *deduplicator) handle(d *scheduler.Delivery, next message.HandlerFunc, 
 
 // keyOf spares a message that no outer middleware has changed a second digest.
 func (dd *deduplicator) keyOf(d *scheduler.Delivery, msg *message.Message) (string, error) {
-	if c, ok := d.Prepared.(*claim); ok && c.deduplicator == dd && dd.Key.kind != byFunc && c.checksum == checksum(msg) {
+	if c, ok := d.Prepared.(*claim); ok && c.deduplicator == dd && dd.Key.spec.Kind != messagekey.KindFunc && c.checksum == checksum(msg) {
 		return c.key, nil
 	}
 	return dd.Key.of(d, msg)
