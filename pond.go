@@ -15,6 +15,7 @@ import (
 	"github.com/millpond-go/millpond/internal/amqpconfig"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/policies"
+	"github.com/millpond-go/millpond/internal/pondclient"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/rabbitmq"
 )
@@ -23,13 +24,19 @@ import (
 type Pond struct {
 	config    Config
 	policies  *policies.Set
-	home      *rabbitmq.Client
+	home      *brokerClient
 	publisher message.Publisher
 	// subscribes is set once the pond has made a subscriber or adapted a config.
 	subscribes atomic.Bool
 
 	mu      sync.Mutex
-	clients map[amqp.ConnectionConfig]*rabbitmq.Client // nil once closed
+	clients map[amqp.ConnectionConfig]*brokerClient // nil once closed
+}
+
+// brokerClient is the pond's client of one broker.
+type brokerClient struct {
+	*rabbitmq.Client
+	pondclient.Methods
 }
 
 // Subscriber has the methods of a stock subscriber.
@@ -49,7 +56,7 @@ func New(config Config) (*Pond, error) {
 	if err != nil {
 		return nil, fmt.Errorf("millpond: %w", err)
 	}
-	p := &Pond{config: config, policies: set, clients: map[amqp.ConnectionConfig]*rabbitmq.Client{}}
+	p := &Pond{config: config, policies: set, clients: map[amqp.ConnectionConfig]*brokerClient{}}
 	if p.home, err = p.client(config.AMQP.Connection); err != nil {
 		set.Close()
 		return nil, err
@@ -93,7 +100,7 @@ func (p *Pond) Health() health.Report {
 	return report
 }
 
-func (p *Pond) openClients() []*rabbitmq.Client {
+func (p *Pond) openClients() []*brokerClient {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	return slices.Collect(maps.Values(p.clients))
@@ -157,7 +164,7 @@ func (p *Pond) Close() error {
 }
 
 // resolve fills in what config leaves to the pond, and returns the client of its broker.
-func (p *Pond) resolve(config *amqp.Config) (*rabbitmq.Client, error) {
+func (p *Pond) resolve(config *amqp.Config) (*brokerClient, error) {
 	home := p.config.AMQP
 	*config = amqpconfig.Or(*config, home)
 	if config.Connection.AmqpURI == "" || config.Connection.AmqpURI == home.Connection.AmqpURI && config.Connection.TLSConfig == nil && config.Connection.AmqpConfig == nil {
@@ -166,7 +173,7 @@ func (p *Pond) resolve(config *amqp.Config) (*rabbitmq.Client, error) {
 	return p.client(config.Connection)
 }
 
-func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error) {
+func (p *Pond) client(connection amqp.ConnectionConfig) (*brokerClient, error) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.clients == nil {
@@ -175,10 +182,7 @@ func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error
 	if client := p.clients[connection]; client != nil {
 		return client, nil
 	}
-	config := rabbitmq.Config{
-		Connection: connection, Scheme: p.config.Scheme, Logger: p.policies.Logger(),
-		OnOutcome: p.policies.Report, PolicyOf: p.policies.Of, Schedules: p.policies.Schedules, Orders: p.policies.Orders(),
-	}
+	config := rabbitmq.Config{Connection: connection, Scheme: p.config.Scheme, Logger: p.policies.Logger(), OnOutcome: p.policies.Report}
 	if connection.AmqpURI == p.config.AMQP.Connection.AmqpURI {
 		config.FailoverURLs = p.config.FailoverURLs
 	}
@@ -186,10 +190,12 @@ func (p *Pond) client(connection amqp.ConnectionConfig) (*rabbitmq.Client, error
 		config.ManagementURL = p.config.ManagementURL
 	}
 	client, err := prefixed(rabbitmq.Connect(config))
-	if err == nil {
-		p.clients[connection] = client
+	if err != nil {
+		return nil, err
 	}
-	return client, err
+	hooks := pondclient.Hooks{PolicyOf: p.policies.Of, Orders: p.policies.Orders(), Schedules: p.policies.Schedules}
+	p.clients[connection] = &brokerClient{client, client.JoinPond(hooks)}
+	return p.clients[connection], nil
 }
 
 func prefixed[T any](value T, err error) (T, error) {

@@ -27,12 +27,12 @@ const (
 
 var errTakenBack = errors.New("the broker took this message back during a pause, and will deliver it again")
 
-// Adopt runs managed for a message from this package's [Subscriber] or from a stock one
-// with a config from [Client.Adapt]. It runs plain for a message from any other Pub/Sub.
+// adopt runs managed for a message from this package's [Subscriber] or from a stock one
+// with a config from [Client.adapt]. It runs plain for a message from any other Pub/Sub.
 //
 // A message from a stock subscriber that was not adapted could not be decoded on its return
 // from a tier. It gets three calls of plain and is then parked in the catch-all queue.
-func (c *Client) Adopt(managed, plain message.HandlerFunc) message.HandlerFunc {
+func (c *Client) adopt(managed, plain message.HandlerFunc) message.HandlerFunc {
 	unadapted := c.keepUnadapted(plain)
 	return func(msg *message.Message) (outputs []*message.Message, err error) {
 		if scheduler.Of(msg) != nil {

@@ -31,7 +31,7 @@ func TestOnlyTheQueuesOfOpenSubscriptionsAreKept(t *testing.T) {
 	client, config := connectChecked(t)
 	ours, err := client.NewSubscriber(SubscriberConfig{AMQP: config}, time.Hour)
 	require.NoError(t, err)
-	adapted, err := client.Adapt(config)
+	adapted, err := client.adapt(config)
 	require.NoError(t, err)
 	stock, err := amqp.NewSubscriber(adapted, watermill.NopLogger{})
 	require.NoError(t, err)

@@ -15,12 +15,12 @@ import (
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
-	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/cenkalti/backoff/v5"
 
 	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/pondclient"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/topology"
@@ -40,13 +40,6 @@ type Config struct {
 	Scheme topology.Scheme
 	// OnOutcome, if set, hears what became of each delivery.
 	OnOutcome func(delivery.Outcome)
-	// PolicyOf, if set, returns a handler's middlewares, or nil. It lets their policy apply to a
-	// message that a middleware in front of them fails before any message has reached them.
-	PolicyOf func(handler string) message.HandlerMiddleware
-	// Orders is a pond's to set, where a handler is ordered by key.
-	Orders *scheduler.Orders
-	// Schedules, if set, returns for each delayed message the header by which it can be cancelled.
-	Schedules func(vhost, topic string, delayed []*message.Message) []string
 	// Logger hears of faults in the transport. Nil means slog.Default().
 	Logger *slog.Logger
 }
@@ -55,6 +48,7 @@ type Config struct {
 // for each subscriber. They are apart because a memory alarm blocks any that publishes.
 type Client struct {
 	config    Config
+	pond      pondclient.Hooks
 	dial      link.Config
 	frameSize int
 	control   *link.Link
@@ -125,16 +119,19 @@ func (c Config) dialConfig() (link.Config, error) {
 	return dial, nil
 }
 
-// VHost returns the name of the client's virtual host.
-func (c *Client) VHost() string { return c.control.VHost() }
+// JoinPond is for package millpond alone, which calls it before it uses the client.
+func (c *Client) JoinPond(hooks pondclient.Hooks) pondclient.Methods {
+	c.pond = hooks
+	return pondclient.Methods{Adapt: c.adapt, Adopt: c.adopt, Drain: c.drain, VHost: c.control.VHost}
+}
 
 // Health returns the state of the client's connection and of its subscribers' subscriptions.
 func (c *Client) Health() health.Report {
 	return health.Report{Connected: !c.group.Draining() && c.control.Connected(), Subscriptions: c.pauses.explain(c.group.Health())}
 }
 
-// Drain closes every subscriber, which waits for their running handlers. Publishers go on working.
-func (c *Client) Drain() {
+// drain closes every subscriber, which waits for their running handlers. Publishers go on working.
+func (c *Client) drain() {
 	c.group.Drain()
 	var closing sync.WaitGroup
 	for connection := range c.connections.Range {
@@ -143,9 +140,10 @@ func (c *Client) Drain() {
 	closing.Wait()
 }
 
-// Close drains the client and then closes its connections. A publish still under way fails.
+// Close closes every subscriber, which waits for their running handlers, and then the connections.
+// A publish still under way fails.
 func (c *Client) Close() error {
-	c.Drain()
+	c.drain()
 	c.end()
 	var closing sync.WaitGroup
 	closing.Go(c.publish.Close)

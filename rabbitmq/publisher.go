@@ -154,7 +154,7 @@ func (p *Publisher) addressAll(topic string, to topology.Destination, messages [
 		if err != nil {
 			return nil, fmt.Errorf("publish message %.60q to topic %q: %w", msg.UUID, topic, err)
 		}
-		if wait != 0 && p.client.config.Schedules != nil { // one that is overdue may replace a cancelled one too
+		if wait != 0 && p.client.pond.Schedules != nil { // one that is overdue may replace a cancelled one too
 			if batch[i].Headers == nil {
 				batch[i].Headers = amqp091.Table{}
 			}
@@ -162,7 +162,7 @@ func (p *Publisher) addressAll(topic string, to topology.Destination, messages [
 		}
 	}
 	if len(delayed) > 0 {
-		for i, schedule := range p.client.config.Schedules(p.client.VHost(), topic, delayed) {
+		for i, schedule := range p.client.pond.Schedules(p.client.control.VHost(), topic, delayed) {
 			delayedHeaders[i][header.Schedule] = schedule
 		}
 	}

@@ -44,9 +44,9 @@ type adapter struct {
 	pauses   map[*workQueue]func() *pauseWatch
 }
 
-// Adapt returns config for a stock amqp.Subscriber whose handlers run under [Client.Adopt].
+// adapt returns config for a stock amqp.Subscriber whose handlers run under [Client.adopt].
 // Any tiers given are declared with each subscription, and the rest at its first delivery.
-func (c *Client) Adapt(config amqp.Config, tiers ...time.Duration) (amqp.Config, error) {
+func (c *Client) adapt(config amqp.Config, tiers ...time.Duration) (amqp.Config, error) {
 	if err := amqpconfig.CheckSubscribing(config); err != nil {
 		return amqp.Config{}, err
 	}

@@ -48,7 +48,7 @@ func (q *workQueue) newSubscription() *scheduler.Subscription {
 	c := q.client
 	return &scheduler.Subscription{
 		Topic: q.topic, Queue: q.name, Namespace: c.control.VHost(), Logger: c.config.Logger,
-		OnOutcome: c.config.OnOutcome, PolicyOf: c.config.PolicyOf, Orders: c.config.Orders,
+		OnOutcome: c.config.OnOutcome, PolicyOf: c.pond.PolicyOf, Orders: c.pond.Orders,
 		OnTiers: func(delays []time.Duration) {
 			q.expect(delays)
 			go func() {
