@@ -32,7 +32,7 @@ type Pond struct {
 	amqp     amqp.Config
 	catchAll string
 	group    *scheduler.Group
-	life     context.Context
+	openCtx  context.Context // ends at Close
 	end      context.CancelFunc
 
 	mu       sync.Mutex
@@ -82,8 +82,8 @@ func New(config millpond.Config) (*Pond, error) {
 	if p.policies, err = policies.New(policies.Config{AMQP: config.AMQP, OnOutcome: config.OnOutcome, Logger: config.Logger}, config.Default, config.Handlers); err != nil {
 		return nil, fmt.Errorf("millpond: %w", err)
 	}
-	p.life, p.end = context.WithCancel(context.Background())
-	p.group = scheduler.NewGroup(p.life)
+	p.openCtx, p.end = context.WithCancel(context.Background())
+	p.group = scheduler.NewGroup(p.openCtx)
 	return p, nil
 }
 

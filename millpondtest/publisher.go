@@ -63,7 +63,7 @@ func (p publisher) Publish(topic string, messages ...*message.Message) error {
 }
 
 func (p publisher) send(topic string, msg *message.Message, s stored, wait time.Duration) error {
-	if p.pond.life.Err() != nil {
+	if p.pond.openCtx.Err() != nil {
 		return errClosed
 	}
 	if wait > 0 {

@@ -121,7 +121,7 @@ func (p *Pond) change(q *queue) (unlock func()) {
 
 func (p *Pond) after(delay time.Duration, do func()) {
 	time.AfterFunc(delay, func() {
-		if p.life.Err() == nil {
+		if p.openCtx.Err() == nil {
 			do()
 		}
 	})

@@ -102,7 +102,7 @@ func (s *stockArrival) handle(msg *message.Message, managed, unadapted message.H
 	broker.uuid = s.uuid
 	source := sourceOf(&s.raw, h.queue.name)
 	source.Broker = broker
-	d := scheduler.Observe(msg, h.shared, source, scheduler.Observer{CopyCtx: client.life, Returning: returning})
+	d := scheduler.Observe(msg, h.shared, source, scheduler.Observer{CopyCtx: client.openCtx, Returning: returning})
 
 	if pause := s.adapter.pauseOf(h.queue); pause.current() != notPaused {
 		// Its consumer cannot be cancelled, so the message waits here, and keeps the next ones back.
@@ -143,7 +143,7 @@ func (c *Client) keepUnadapted(handler message.HandlerFunc) message.HandlerFunc 
 			if calls >= unadaptedCalls && c.parkStray(msg, err) == nil {
 				return nil, nil
 			}
-			if scheduler.Sleep(c.life, time.Second) != nil {
+			if scheduler.Sleep(c.openCtx, time.Second) != nil {
 				return nil, scheduler.ErrInterrupted
 			}
 		}
@@ -151,7 +151,7 @@ func (c *Client) keepUnadapted(handler message.HandlerFunc) message.HandlerFunc 
 }
 
 func (c *Client) parkStray(msg *message.Message, cause error) error {
-	ctx, cancel := context.WithTimeout(c.life, defaultPublishTimeout)
+	ctx, cancel := context.WithTimeout(c.openCtx, defaultPublishTimeout)
 	defer cancel()
 	p, err := amqp.DefaultMarshaler{}.Marshal(msg)
 	if err != nil {

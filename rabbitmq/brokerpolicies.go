@@ -21,7 +21,7 @@ type policyGuard struct {
 	running sync.WaitGroup
 }
 
-// startPolicyGuard starts a guard that runs until the client's life ends.
+// startPolicyGuard starts a guard that runs until the client is closed.
 func (c *Client) startPolicyGuard() error {
 	g := &policyGuard{client: c, keeper: newQueueKeeper(c)}
 	c.policies = g
@@ -34,7 +34,7 @@ func (c *Client) startPolicyGuard() error {
 			return err
 		}
 		g.monitor = &brokerpolicy.Monitor{API: api, Scheme: c.config.Scheme, Logger: c.config.Logger}
-		if err := g.monitor.Start(c.life); err != nil {
+		if err := g.monitor.Start(c.openCtx); err != nil {
 			return fmt.Errorf("check broker policies: %w", err)
 		}
 	}
@@ -44,8 +44,8 @@ func (c *Client) startPolicyGuard() error {
 
 func (g *policyGuard) run() {
 	defer g.keeper.renewer.Close()
-	for scheduler.Sleep(g.client.life, keepalive.Interval) == nil {
-		g.round(g.client.life)
+	for scheduler.Sleep(g.client.openCtx, keepalive.Interval) == nil {
+		g.round(g.client.openCtx)
 	}
 }
 
@@ -63,7 +63,7 @@ func (g *policyGuard) round(ctx context.Context) {
 // admit returns a [topology.PolicyError] if a policy harms the queues of a work queue that is new to the client.
 func (g *policyGuard) admit(workQueue string, queues []topology.Queue) error {
 	if g.monitor != nil {
-		if err := g.monitor.Admit(g.client.life, workQueue, queues); err != nil {
+		if err := g.monitor.Admit(g.client.openCtx, workQueue, queues); err != nil {
 			return err
 		}
 	}
@@ -79,5 +79,5 @@ func (g *policyGuard) latest() *brokerpolicy.Survey {
 	return g.monitor.Latest()
 }
 
-// close follows the end of the client's life.
+// close follows the end of the client's openCtx.
 func (g *policyGuard) close() { g.running.Wait() }

@@ -59,7 +59,7 @@ type Client struct {
 	pauses    *pauseWatcher
 	group     *scheduler.Group
 	tiers     stalledTiers
-	life      context.Context
+	openCtx   context.Context // ends at Close
 	end       context.CancelFunc
 
 	connections sync.Map // of the subscribers that have one
@@ -83,11 +83,11 @@ func Connect(config Config) (*Client, error) {
 	c := &Client{
 		config: config, dial: dial, control: control, publish: link.New(dial, "publish"),
 	}
-	c.life, c.end = context.WithCancel(context.Background())
-	c.group = scheduler.NewGroup(c.life)
+	c.openCtx, c.end = context.WithCancel(context.Background())
+	c.group = scheduler.NewGroup(c.openCtx)
 	c.tiers.link, c.tiers.logger = c.publish, config.Logger
 	c.sender = confirm.NewSender(c.publish)
-	c.declarer = newDeclarer(c.life, control, config.Scheme)
+	c.declarer = newDeclarer(c.openCtx, control, config.Scheme)
 	c.pauses = newPauseWatcher(c)
 	c.frameSize = control.FrameSize()
 	if err := c.startPolicyGuard(); err != nil {

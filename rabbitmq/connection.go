@@ -79,7 +79,7 @@ func (c *consumeConnection) closeLocked() {
 		return
 	}
 	c.link.Close() // an exclusive queue goes only now
-	ctx, cancel := context.WithTimeout(c.client.life, scheduler.CloseGrace)
+	ctx, cancel := context.WithTimeout(c.client.openCtx, scheduler.CloseGrace)
 	defer cancel()
 	for _, queue := range c.expiringTiers {
 		queue.removeExpiringTiers(ctx)

@@ -46,7 +46,7 @@ func (w *pauseWatcher) watch(queue *workQueue, stock bool) *pauseWatch {
 		go w.follow(counter)
 		go w.keepFromExpiring()
 	})
-	ctx, stop := context.WithCancel(w.client.life)
+	ctx, stop := context.WithCancel(w.client.openCtx)
 	known := make(chan struct{})
 	watch := &pauseWatch{
 		queue: queue, marker: w.client.config.Scheme.PauseMarker(queue.name).Name, stock: stock,
@@ -82,7 +82,7 @@ func (w *pauseWatcher) paused() []*pauseWatch {
 // follow has each watch look twice after a change, since another node of a cluster may learn of a marker a moment late.
 func (w *pauseWatcher) follow(counter *pauseCounter) {
 	var changed, changedBefore bool
-	for scheduler.Sleep(w.client.life, pausePoll) == nil {
+	for scheduler.Sleep(w.client.openCtx, pausePoll) == nil {
 		if changedBefore, changed = changed, len(w.all()) > 0 && counter.changed(); !changed && !changedBefore {
 			continue
 		}
@@ -101,7 +101,7 @@ func (w *pauseWatcher) keepFromExpiring() {
 	renewer := keepalive.New(c.dial)
 	defer renewer.Close()
 	refused := map[string]bool{} // the broker would log each try
-	for scheduler.Sleep(c.life, keepalive.Interval) == nil {
+	for scheduler.Sleep(c.openCtx, keepalive.Interval) == nil {
 		major, _ := c.control.Version()
 		watches := w.paused()
 		if len(watches) == 0 {
@@ -111,7 +111,7 @@ func (w *pauseWatcher) keepFromExpiring() {
 		for _, watch := range watches {
 			for _, name := range []string{watch.queue.name, watch.marker} {
 				if !refused[name] {
-					err := renewer.Renew(c.life, major, name)
+					err := renewer.Renew(c.openCtx, major, name)
 					refused[name] = errors.Is(err, keepalive.ErrMissing) || errors.Is(err, keepalive.ErrForbidden)
 				}
 			}

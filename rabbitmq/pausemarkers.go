@@ -31,7 +31,7 @@ type pauseCounter struct {
 
 // changed errs towards true. So a false count, as from a queue with no leader, costs only a look.
 func (p *pauseCounter) changed() bool {
-	ctx, cancel := context.WithTimeout(p.client.life, pauseCountTimeout)
+	ctx, cancel := context.WithTimeout(p.client.openCtx, pauseCountTimeout)
 	defer cancel()
 	conn, err := p.client.control.Conn(ctx)
 	if err != nil || !p.asking.CompareAndSwap(false, true) {
@@ -54,7 +54,7 @@ func (p *pauseCounter) read(conn *amqp091.Connection) (changed bool, err error) 
 	}
 	var queue amqp091.Queue
 	if err == nil {
-		queue, err = inspect(p.client.life, conn, counter.Name)
+		queue, err = inspect(p.client.openCtx, conn, counter.Name)
 	}
 	if link.HasCode(err, amqp091.AccessRefused) || link.HasCode(err, amqp091.PreconditionFailed) || errors.Is(err, topology.ErrDrift) {
 		p.refusedOn = conn
@@ -80,7 +80,7 @@ func (c *Client) hasMarker(name string) (bool, error) {
 			}
 		}
 		// An alarm blocks publishing, and only a resume may be able to end it.
-		_, err := inspect(c.life, control, name)
+		_, err := inspect(c.openCtx, control, name)
 		if exists.Store(err == nil); link.HasCode(err, amqp091.NotFound) {
 			return nil
 		}
@@ -92,7 +92,7 @@ func (c *Client) hasMarker(name string) (bool, error) {
 // isRouted publishes to a queue that keeps nothing, and gives up if there is an alarm. Unlike a
 // passive declare, that leaves no error in the broker's log, and needs no permission on the queue.
 func (c *Client) isRouted(queue string) (bool, error) {
-	ctx, cancel := context.WithTimeout(c.life, declareTimeout)
+	ctx, cancel := context.WithTimeout(c.openCtx, declareTimeout)
 	defer cancel()
 	go func() {
 		defer cancel()

@@ -109,7 +109,7 @@ func (w *pauseWatch) awaitResume(ctx context.Context) bool {
 		case <-changed:
 		case <-ctx.Done():
 			return false
-		case <-w.queue.client.life.Done():
+		case <-w.queue.client.openCtx.Done():
 			return false
 		}
 	}

@@ -72,7 +72,7 @@ func (a *adapter) BuildTopology(ch *amqp091.Channel, params amqp.BuildTopologyPa
 	if err := a.TopologyBuilder.BuildTopology(ch, params, config, logger); err != nil {
 		return topology.Explain(topology.Queue{Name: queue.name, Arguments: config.Queue.Arguments}, err)
 	}
-	if err := queue.prepare(a.client.life, time.Now()); err != nil {
+	if err := queue.prepare(a.client.openCtx, time.Now()); err != nil {
 		return err
 	}
 	a.pauseOf(queue)

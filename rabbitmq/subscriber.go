@@ -69,7 +69,7 @@ func (s *Subscriber) Subscribe(ctx context.Context, topic string) (<-chan *messa
 	if err != nil {
 		return nil, err
 	}
-	if err := s.client.checkCanCopy(s.client.life); err != nil { // looking for a pause takes the same permission
+	if err := s.client.checkCanCopy(s.client.openCtx); err != nil { // looking for a pause takes the same permission
 		s.connection.release(sub.queue)
 		return nil, fmt.Errorf("subscribe to queue %q: %w", sub.queue.name, err)
 	}
@@ -101,7 +101,7 @@ func (s *Subscriber) SubscribeInitialize(topic string) error {
 	if s.amqp.Queue.Exclusive {
 		s.connection.keepForQueues(true)
 	}
-	ctx, cancel := context.WithTimeout(s.client.life, scheduler.SubscribeTimeout)
+	ctx, cancel := context.WithTimeout(s.client.openCtx, scheduler.SubscribeTimeout)
 	defer cancel()
 	_, err = sub.buildTopology(ctx)
 	return err

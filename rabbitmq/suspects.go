@@ -187,7 +187,7 @@ func (r *suspectRunner) handBack() {
 	if !c.hadSuspects.Load() || !c.session.EndedCleanly() {
 		return
 	}
-	ctx, cancel := context.WithTimeout(c.client.life, quorum.SafeAge+scheduler.CloseGrace)
+	ctx, cancel := context.WithTimeout(c.client.openCtx, quorum.SafeAge+scheduler.CloseGrace)
 	defer cancel()
 	if c.session.Stopping() && c.active.Load() {
 		const batch = 100 // what is fetched and then not copied in time counts as a crash
@@ -204,7 +204,7 @@ func (r *suspectRunner) handBack() {
 }
 
 func (r *suspectRunner) copyUnsettled() {
-	ctx, cancel := context.WithTimeout(r.channel.client.life, quorum.SafeAge+scheduler.CloseGrace)
+	ctx, cancel := context.WithTimeout(r.channel.client.openCtx, quorum.SafeAge+scheduler.CloseGrace)
 	defer cancel()
 	var copying sync.WaitGroup
 	for key, record := range r.unsettled.Range {

@@ -52,7 +52,7 @@ func (q *workQueue) newSubscription() *scheduler.Subscription {
 		OnTiers: func(delays []time.Duration) {
 			q.expect(delays)
 			go func() {
-				if err := q.prepare(c.life, time.Time{}); err != nil && c.life.Err() == nil {
+				if err := q.prepare(c.openCtx, time.Time{}); err != nil && c.openCtx.Err() == nil {
 					c.config.Logger.Error("cannot declare a retry tier; a message that needs it will stay unacknowledged", "queue", q.name, "error", err)
 				}
 			}()

@@ -56,9 +56,9 @@ func (a *app) replayEdited(ctx context.Context, c *change, ids []string, flags e
 	if err != nil {
 		return err
 	}
-	trial := options
-	trial.DryRun = true
-	if _, err := c.ReplayEdited(ctx, original, edit, trial); err != nil {
+	dryRun := options
+	dryRun.DryRun = true
+	if _, err := c.ReplayEdited(ctx, original, edit, dryRun); err != nil {
 		return err
 	}
 	c.filter.IDs = []string{original.ID}

@@ -72,11 +72,11 @@ func (c *Console) list(r *http.Request, s selection, now counts) listing {
 		c.startReading(current, s, d)
 	}
 	if done := current.done; done != nil {
-		patience := time.After(time.Until(current.began.Add(readingWait)))
+		timeout := time.After(time.Until(current.began.Add(readingWait)))
 		c.mu.Unlock()
 		select {
 		case <-done:
-		case <-patience:
+		case <-timeout:
 		}
 		c.mu.Lock()
 	}

@@ -39,7 +39,7 @@ type Config struct {
 type Link struct {
 	config  Config
 	name    string
-	life    context.Context
+	openCtx context.Context // ends at Close
 	end     context.CancelFunc
 	dialer  sync.WaitGroup
 	alarmed atomic.Pointer[amqp091.Connection] // the connection, while an alarm blocks it
@@ -63,8 +63,8 @@ func New(config Config, name string) *Link {
 	if config.Logger == nil {
 		config.Logger = slog.Default()
 	}
-	life, end := context.WithCancel(context.Background())
-	return &Link{config: config, name: name, life: life, end: end}
+	openCtx, end := context.WithCancel(context.Background())
+	return &Link{config: config, name: name, openCtx: openCtx, end: end}
 }
 
 // Open returns a connected link, or why no address would do.
@@ -129,7 +129,7 @@ func (l *Link) redial(lost bool) {
 		logger.Warn("lost the connection to RabbitMQ; reconnecting")
 	}
 	pauses := l.config.Backoff
-	conn, _ := backoff.Retry(l.life, l.dialEach, backoff.WithBackOff(&pauses), backoff.WithMaxElapsedTime(0),
+	conn, _ := backoff.Retry(l.openCtx, l.dialEach, backoff.WithBackOff(&pauses), backoff.WithMaxElapsedTime(0),
 		backoff.WithNotify(func(err error, _ time.Duration) {
 			logger.Error("cannot reconnect yet", "error", err)
 			l.mu.Lock()
@@ -148,7 +148,7 @@ func (l *Link) dialEach() (*amqp091.Connection, error) {
 	for range l.config.URLs {
 		url := strings.TrimSpace(l.config.URLs[l.next%len(l.config.URLs)])
 		l.next++
-		conn, err := dial(l.life, url, l.config.AMQP, l.name)
+		conn, err := dial(l.openCtx, url, l.config.AMQP, l.name)
 		if err == nil {
 			l.version.Store(new(versionOf(conn.Properties)))
 			go l.followAlarms(conn, conn.NotifyBlocked(make(chan amqp091.Blocking, 1)))

@@ -26,8 +26,8 @@ type Member struct {
 	Err       error
 	// InDoubt says that its failure may be only a consequence of another's, so it needs another call.
 	InDoubt bool
-	// No call is made for it once Life has ended. TimeLimit, if set, bounds each of its calls.
-	Life      context.Context
+	// No call is made for it once Ctx has ended. TimeLimit, if set, bounds each of its calls.
+	Ctx       context.Context
 	TimeLimit time.Duration
 
 	batching *Batching
@@ -83,8 +83,8 @@ func (m *Member) HoldsUpQueue() bool {
 func (m *Member) SkipUnlessCallable(behind bool) {
 	switch {
 	case m.HasResult:
-	case m.Life.Err() != nil:
-		m.SetResult(context.Cause(m.Life))
+	case m.Ctx.Err() != nil:
+		m.SetResult(context.Cause(m.Ctx))
 	case m.held == nil:
 	case m.held.session.ctx.Err() != nil: // another instance may have it by now
 		m.SetResult(ErrInterrupted)
@@ -125,7 +125,7 @@ var inDelivery = Middleware(func(_ *Delivery, next message.HandlerFunc, msg *mes
 }, nil)
 
 func (b *Batching) join(d *Delivery, msg *message.Message) error {
-	m := &Member{Delivery: d, Message: msg, Life: msg.Context(), batching: b, joined: time.Now(), released: make(chan struct{})}
+	m := &Member{Delivery: d, Message: msg, Ctx: msg.Context(), batching: b, joined: time.Now(), released: make(chan struct{})}
 	d.FailedWithOthers = false
 	h, isHeld := d.settler.(*held)
 	switch {
@@ -137,8 +137,8 @@ func (b *Batching) join(d *Delivery, msg *message.Message) error {
 		return d.Postpone(errNotBatchedYet)
 	default:
 		// A middleware's deadline is meant for a call, and must not run out while batches are gathered and split.
-		if deadline, has := m.Life.Deadline(); has && deadline.After(m.joined) {
-			m.Life, m.TimeLimit = &h.ctx, deadline.Sub(m.joined)
+		if deadline, has := m.Ctx.Deadline(); has && deadline.After(m.joined) {
+			m.Ctx, m.TimeLimit = &h.ctx, deadline.Sub(m.joined)
 		}
 		m.held = h
 		s := h.session.scheduler

@@ -13,7 +13,7 @@ import (
 
 // Group is the subscriptions of one transport, which share a process's fate.
 type Group struct {
-	life     context.Context
+	openCtx  context.Context
 	gate     *isolationGate
 	draining context.Context
 	drain    context.CancelFunc
@@ -22,9 +22,9 @@ type Group struct {
 	schedulers map[*scheduler]struct{}
 }
 
-// NewGroup returns a group whose transport can store copies until life ends.
-func NewGroup(life context.Context) *Group {
-	g := &Group{life: life, gate: newIsolationGate(), schedulers: map[*scheduler]struct{}{}}
+// NewGroup returns a group whose transport can store copies until openCtx ends.
+func NewGroup(openCtx context.Context) *Group {
+	g := &Group{openCtx: openCtx, gate: newIsolationGate(), schedulers: map[*scheduler]struct{}{}}
 	g.draining, g.drain = context.WithCancel(context.Background())
 	return g
 }

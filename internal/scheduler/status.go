@@ -68,8 +68,8 @@ func (s *scheduler) health() health.Subscription {
 // watchForStuck gives a call that should be over the time that a stop would give it, or twice
 // the longest success if that is more. It needs s.mu.
 func (s *scheduler) watchForStuck(h *held, event string, timedOut bool) {
-	patience := max(s.DrainTimeout, 2*s.pace.longestCall)
-	time.AfterFunc(patience, func() {
+	waitLimit := max(s.DrainTimeout, 2*s.pace.longestCall)
+	time.AfterFunc(waitLimit, func() {
 		stuck := false
 		s.update(func() {
 			if h.inSlot && s.session == nil && s.status.linkErr != nil && !s.stopping() {
@@ -82,7 +82,7 @@ func (s *scheduler) watchForStuck(h *held, event string, timedOut bool) {
 		})
 		if stuck {
 			s.sub.Log().Error("a call of the handler is stuck, and keeps its slot", "message", fmt.Sprintf("%.200s", h.Received().UUID),
-				"reason", fmt.Sprintf("it is still running %s after %s", patience.Round(time.Millisecond), event))
+				"reason", fmt.Sprintf("it is still running %s after %s", waitLimit.Round(time.Millisecond), event))
 		}
 	})
 }

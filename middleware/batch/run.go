@@ -101,12 +101,12 @@ func (r *run) takeResults() {
 
 // call returns nil if each member has a result.
 func (r *run) call(members []*scheduler.Member) error {
-	ctx := members[0].Life
+	ctx := members[0].Ctx
 	if len(members) > 1 {
 		shared, cancel := context.WithCancelCause(context.Background()) // so that none sees another's values
 		defer cancel(nil)
 		for _, m := range members {
-			defer context.AfterFunc(m.Life, func() { cancel(context.Cause(m.Life)) })()
+			defer context.AfterFunc(m.Ctx, func() { cancel(context.Cause(m.Ctx)) })()
 		}
 		ctx = shared
 	}

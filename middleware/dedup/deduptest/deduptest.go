@@ -16,9 +16,9 @@ import (
 )
 
 const (
-	long     = time.Hour
-	short    = 2 * time.Millisecond
-	patience = 30 * time.Second
+	long      = time.Hour
+	short     = 2 * time.Millisecond
+	waitLimit = 30 * time.Second
 )
 
 // Run runs the conformance suite, with one call of newStore for each of its subtests. Keys are

@@ -48,7 +48,7 @@ func (s subject) release(key, owner string) {
 func (s subject) awaitClaim(key, owner string) {
 	s.t.Helper()
 	for start := time.Now(); s.claim(key, owner, long) != dedup.Claimed; time.Sleep(time.Millisecond) {
-		require.Less(s.t, time.Since(start), patience, "key %q never expired", key)
+		require.Less(s.t, time.Since(start), waitLimit, "key %q never expired", key)
 	}
 }
 

@@ -18,9 +18,9 @@ import (
 )
 
 const (
-	long     = time.Hour
-	short    = 50 * time.Millisecond
-	patience = 30 * time.Second
+	long      = time.Hour
+	short     = 50 * time.Millisecond
+	waitLimit = 30 * time.Second
 )
 
 // Run runs the conformance suite, with one call of newStore for each of its subtests. Queues'
@@ -69,7 +69,7 @@ func leaseExpires(s subject) {
 	began := time.Now()
 	s.lease("ann", short)
 	for !s.lease("bob", long).held {
-		require.Less(s.t, time.Since(began), patience, "the lease never ends")
+		require.Less(s.t, time.Since(began), waitLimit, "the lease never ends")
 		time.Sleep(time.Millisecond)
 	}
 	require.GreaterOrEqual(s.t, time.Since(began), short-time.Millisecond, "the lease ends early")
@@ -131,7 +131,7 @@ func takeOverStopsSaves(s subject) {
 		go func() {
 			defer close(stopped)
 			defer start()
-			for i, began := 0, time.Now(); assert.Less(s.t, time.Since(began), patience, "saves are never refused"); i++ {
+			for i, began := 0, time.Now(); assert.Less(s.t, time.Since(began), waitLimit, "saves are never refused"); i++ {
 				next := records{"a": fmt.Append(nil, i), "b": fmt.Append(nil, i)}
 				if saved, err := s.store.Save(s.t.Context(), s.queue, "ann", next); !assert.NoError(s.t, err) || !saved {
 					return
