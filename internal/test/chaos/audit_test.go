@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"encoding/json"
+	"strings"
 	"syscall"
 	"time"
 
@@ -58,6 +59,9 @@ func (r *run) audit(amqpURL string, giveUp time.Duration) Summary {
 			break
 		}
 	}
+	if len(last.Lost) > 0 && r.broker != nil {
+		r.explainLoss()
+	}
 	for _, w := range r.workers {
 		w.stop(syscall.SIGTERM)
 	}
@@ -91,4 +95,16 @@ func (r *run) withPostgres(use func(*pgx.Conn) error) {
 	require.NoError(r.t, err)
 	defer conn.Close(r.t.Context())
 	require.NoError(r.t, use(conn))
+}
+
+// explainLoss tells a message that has stalled, in the broker or in a worker, from one that has gone.
+func (r *run) explainLoss() {
+	for line := range strings.Lines(r.broker.Ctl("list_queues", "name", "messages", "messages_ready", "consumers")) {
+		if fields := strings.Fields(line); len(fields) == 4 && fields[1]+fields[3] != "00" {
+			r.t.Log(fields)
+		}
+	}
+	for _, w := range r.workers {
+		r.t.Logf("the log of worker %d ends:\n%s", w.cmd.Process.Pid, w.logTail())
+	}
 }

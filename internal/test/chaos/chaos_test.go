@@ -50,5 +50,6 @@ func TestChaos(t *testing.T) {
 	r.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 
 	r.suffer(faults...)
+	r.broker = broker
 	r.assertPromisesKept(r.audit(broker.URL(), giveUp))
 }

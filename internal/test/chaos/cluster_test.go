@@ -1,7 +1,6 @@
 package chaos
 
 import (
-	"os"
 	"slices"
 	"strings"
 	"testing"
@@ -19,14 +18,10 @@ func TestCluster(t *testing.T) {
 		node.ShortenHolds()
 		urls = append(urls, node.URL())
 	}
-	var orderedLanes []Lane
-	if os.Getenv("MILLPOND_CHAOS") == "full" { // docs/order.md has the limit that this shows
-		orderedLanes = ordered("quorum")[2:]
-	}
 	r := newRun(t, plan{
 		binary:   buildWorker(t),
 		amqpURLs: urls, redisURL: testenv.RedisURL(t), postgresURL: testenv.PostgresURL(t),
-		queueTypes: []string{"quorum"}, orderedLanes: orderedLanes, workerCount: 3, jobs: 3_000, rate: 300,
+		queueTypes: []string{"quorum"}, orderedLanes: ordered("quorum")[2:], workerCount: 3, jobs: 3_000, rate: 300,
 	})
 	lane := r.settings.Lanes[0]
 
@@ -40,6 +35,7 @@ func TestCluster(t *testing.T) {
 	if strings.HasPrefix(c.alive().Version(), "3.10.") {
 		c.dead.Start()
 	}
+	r.broker = c.alive()
 	r.assertPromisesKept(r.audit(c.alive().URL(), patience))
 }
 

@@ -66,6 +66,7 @@ type run struct {
 	settings Settings
 	ledger   Ledger
 	workers  []*worker
+	broker   *testenv.RabbitMQ // nil if the run has none of its own
 	rareJobs atomic.Bool
 	slowJobs atomic.Bool
 	injected map[string]int
