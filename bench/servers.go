@@ -69,7 +69,7 @@ func newQueue(delays ...time.Duration) (name string, remove func()) {
 	return name, func() {
 		ch := must(admin().Channel())
 		defer ch.Close()
-		for _, queue := range slices.Concat(plan.Queues, layout.Of(scheme).Rungs(name, 0)) {
+		for _, queue := range slices.Concat(plan.Queues, layout.Of(scheme).Order(name).Queues, layout.Of(scheme).Rungs(name, 0)) {
 			must(ch.QueueDelete(queue.Name, false, false, false))
 		}
 	}

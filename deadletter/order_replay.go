@@ -54,6 +54,9 @@ func (r *keyReplay) run(ctx context.Context) error {
 		if _, err := r.awaitChange(ctx, map[string]BlockedKey{r.key.Key: r.key}); err != nil {
 			return err
 		}
+		if now, err := r.Get(ctx, r.key.Key); err == nil && now.Parked { // it has failed straight back
+			return nil
+		}
 		if err := r.replayParked(ctx); err != nil {
 			return err
 		}

@@ -10,11 +10,12 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/topology"
 )
 
 // ErrStalled means that a queue exists but does not answer, so what it holds is unknown.
-var ErrStalled = errors.New("is not answering, so what it holds is unknown")
+var ErrStalled = quorum.ErrStalled
 
 const (
 	recountTimeout = 5 * time.Second

@@ -65,7 +65,7 @@ func (s *Source) Replay(ctx context.Context, filter Filter, options ReplayOption
 		return Progress{}, err
 	}
 	r := replay{broker: b, client: s.client, options: options, finder: s.newQueueFinder(options), limiter: rate.NewLimiter(rate.Inf, maxPage), accepted: map[publishRoute]bool{}}
-	r.checkQueue = func() error { return nil }
+	r.checkQueue, r.stamp = func() error { return nil }, sync.OnceValue(time.Now)
 	if options.To != "" {
 		if err := s.client.exists(ctx, options.To); err != nil {
 			return Progress{}, fmt.Errorf("cannot replay: %w", err)
@@ -101,9 +101,11 @@ type replay struct {
 	limiter *rate.Limiter
 	// checkQueue fails if the source's work queue is missing. Outputs have no need of it.
 	checkQueue func() error
-	accepted   map[publishRoute]bool
-	kept       int
-	firstKept  error
+	// stamp is the same on all its copies, so that an ordered queue's owner can tell one replay from the next.
+	stamp     func() time.Time
+	accepted  map[publishRoute]bool
+	kept      int
+	firstKept error
 }
 
 // publishRoute is what the broker may refuse a publish for by closing the channel: a missing or
@@ -199,7 +201,7 @@ func (r *replay) copyOf(m *Message) (confirm.Message, error) {
 		out.Publishing = m.Publishing
 		return out, wire.Check(out.Publishing, budget)
 	}
-	record := delivery.Record{Queue: cmp.Or(r.options.To, m.Queue), Replayed: time.Now()}
+	record := delivery.Record{Queue: cmp.Or(r.options.To, m.Queue), Replayed: r.stamp()}
 	if record.Queue == m.Queue {
 		record.OrderKey, record.Ticket, record.Schedule = m.OrderKey, m.ticket, m.schedule
 	}

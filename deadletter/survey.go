@@ -87,9 +87,18 @@ func (s *survey) tiersOf(ctx context.Context, queue string) []Tier {
 		}
 	}
 	tiers := []Tier{}
-	for _, tier := range candidates {
+	add := func(tier Tier) bool {
 		if tier.Depth = s.optional(ctx, s.Scheme.Tier(queue, tier.Delay, tier.Priority).Name, byConsuming); tier.Exists {
 			tiers = append(tiers, tier)
+		}
+		return tier.Exists
+	}
+	for _, tier := range candidates {
+		add(tier)
+	}
+	for n := 1; s.partial && n <= layout.BacklogQueues; n++ {
+		if !add(Tier{Delay: layout.BacklogDelay(n)}) { // they are made in turn
+			break
 		}
 	}
 	slices.SortFunc(tiers, shortestFirst)

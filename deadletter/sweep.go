@@ -12,6 +12,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/layout"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/topology"
@@ -114,7 +115,7 @@ func (s *rungSweep) read(ctx context.Context, left int) error {
 		}
 		b, heldBefore := &batch{maxBytes: pageBytes}, s.held
 		size = min(size, left, maxSweepBatch)
-		err := ch.takeFromDelayQueue(b, s.rung.Name, fmt.Sprintf("millpond-sweep-%09d", batches), size)
+		err := quorum.Take(ch.Channel, s.rung.Name, fmt.Sprintf("millpond-sweep-%09d", batches), size, b.add)
 		taken := b.len()
 		if err == nil && taken > 0 {
 			mayStop = !b.messages[taken-1].Redelivered

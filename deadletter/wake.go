@@ -57,10 +57,8 @@ func (w *Waiting) wake(ctx context.Context, filter Filter, options WaitingOption
 
 func wokenCopies(messages []Message) []amqp091.Publishing {
 	copies := make([]amqp091.Publishing, len(messages))
-	due := delivery.Record{Due: time.Now()}.Headers()[header.Due]
 	for i, m := range messages {
-		copies[i] = wire.Detach(wire.Publishing(m.stored), m.Exchange, m.RoutingKey)
-		copies[i].Headers[header.Due] = due
+		copies[i] = wire.Woken(m.stored, m.Exchange, m.RoutingKey)
 	}
 	return copies
 }

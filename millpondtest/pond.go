@@ -130,9 +130,10 @@ func (p *Pond) Replay(queue string) {
 	q, parked := p.queues[queue], p.parked[queue]
 	delete(p.parked, queue)
 	p.mu.Unlock()
+	began := time.Now()
 	for _, m := range parked {
 		if !m.isOutput {
-			record := delivery.Record{Queue: queue, Replayed: time.Now(), OrderKey: m.OrderKey, Ticket: m.Ticket, Schedule: m.Schedule}
+			record := delivery.Record{Queue: queue, Replayed: began, OrderKey: m.OrderKey, Ticket: m.Ticket, Schedule: m.Schedule}
 			m.stored.msg = scheduler.WithRecord(clone(m.Message), record)
 			p.push(q, m.stored)
 		} else if p.route(m.stored) != nil {

@@ -95,13 +95,25 @@ func (q *workQueue) toWait(wait scheduler.Wait, p amqp091.Publishing) (outgoing,
 	case q.ephemeral():
 		return q.toExpiringTier(wait, p), nil
 	case wait.Listed:
-		tier := c.config.Scheme.Tier(q.name, wait.Delay, p.Priority)
-		c.policies.keeper.Add(tier)
-		out := c.toQueue(tier, p)
-		c.guardTTL(&out, wait.Delay)
+		return q.toTier(wait.Delay, p), nil
+	case wait.Backlog > 0 && p.Priority == 0: // one with a priority would overtake the others there
+		out := q.toTier(layout.BacklogDelay(wait.Backlog), p)
+		out.fallback = func(error) outgoing {
+			out, _ := c.downLadder(wait.Delay, topology.Destination{RoutingKey: q.name}, p) // the delay is known to be in range
+			return out
+		}
 		return out, nil
 	}
 	return q.toRungs(wait.Delay, p)
+}
+
+func (q *workQueue) toTier(delay time.Duration, p amqp091.Publishing) outgoing {
+	c := q.client
+	tier := c.config.Scheme.Tier(q.name, delay, p.Priority)
+	c.policies.keeper.Add(tier)
+	out := c.toQueue(tier, p)
+	c.guardTTL(&out, delay)
+	return out
 }
 
 // toRungs prefers the queue's own rungs. A login that may not declare them, or a broker at

@@ -79,7 +79,7 @@ func (a *app) plan(p *planFlags, queues []string) (topology.Plan, error) {
 		}
 		plans = append(plans, scheme.Plan(queue, delays, priorities...))
 		if p.order {
-			plans = append(plans, topology.Plan{Queues: []topology.Queue{layout.Of(scheme).OrderCommands(queue)}})
+			plans = append(plans, layout.Of(scheme).Order(queue))
 		}
 		exits.Queues = append(exits.Queues, layout.Of(scheme).Exit(topology.Destination{RoutingKey: queue}))
 	}

@@ -16,8 +16,7 @@ const (
 	nearResume = 250 * time.Millisecond
 	nearTurn   = time.Second
 	// minPace is as close together as copies are sent down the ladder, which takes several hops for each.
-	minPace    = time.Millisecond
-	maxCopying = 128
+	minPace = time.Millisecond
 
 	// In memory it waits long only behind running calls, and while it keeps no other key out of the window.
 	shortHold = time.Second
@@ -33,11 +32,12 @@ const parkedBehind = "parked behind an earlier message of its key, which failed 
 func (q *sequencer) pace() time.Duration { return max(minPace, q.scheduler.pace.successTime*9/10) }
 
 // untilResume grows while the first is overdue, so that the others come back less and less often.
+// It grows slowly, since the key may have to wait for each of them in turn.
 func (k *keyState) untilResume() time.Duration {
 	if k.overdueSince.IsZero() {
 		return max(0, time.Until(k.book.Resume))
 	}
-	return min(time.Since(k.overdueSince), max(time.Second, time.Until(k.expected.Add(k.sequencer.LostAfter))))
+	return min(time.Since(k.overdueSince)/4, max(time.Second, time.Until(k.expected.Add(k.sequencer.LostAfter))))
 }
 
 func (k *keyState) untilTurn(number uint64) time.Duration {
@@ -70,7 +70,7 @@ func (k *keyState) isMoving() bool {
 // come through the same queue. The clock alone could not tell a lost message from a backlog.
 func (k *keyState) noteOutOfTurn(h *held) {
 	b, number := k.book, h.place.number
-	if !h.Record.Replayed.IsZero() || h.MovedBack { // the others may be on their way
+	if replay := h.Record.Replayed; !replay.IsZero() && !replay.Equal(b.Replay) || h.MovedBack { // the first may be on its way
 		b.Parked = false
 		if k.current == nil && time.Now().After(b.Resume) {
 			k.moved(time.Now())
@@ -109,44 +109,55 @@ func (k *keyState) sendAway(h *held) {
 	}
 	k.see(h.place.number)
 	q.scheduler.pace.passed++
+	var decide func(*Delivery) error
 	if b.Parked {
 		reason := fmt.Errorf("%s%s", parkedBehind, b.Error)
-		q.scheduler.setAside(h, func(d *Delivery) error {
+		decide = func(d *Delivery) error {
 			d.Record.Reason = reason.Error()
 			return d.failUnder(q.Park, reason)
-		})
-		return
+		}
+	} else {
+		wait := k.waitFor(h)
+		decide = func(d *Delivery) error { return d.Delay(delivery.Blocked, nil, wait, d.Record) }
 	}
-	wait, earlier := k.waitFor(h.place.number), k.beginCopy(h)
+	earlier := k.beginCopy(h)
 	q.scheduler.setAside(h, func(d *Delivery) error {
 		if earlier != nil {
 			<-earlier
 		}
-		return d.Delay(delivery.Blocked, nil, wait, d.Record)
+		return decide(d)
 	})
 }
 
+func (k *keyState) waitFor(h *held) Wait {
+	wait := Wait{Delay: min(max(k.untilResume()+k.untilTurn(h.place.number), 10*time.Millisecond), span.Max), Backlog: k.backlogFor(h)}
+	if wait.Backlog > 0 { // or else it would count as early once it had expired
+		wait.Delay = min(wait.Delay, k.sequencer.backlogQueues.TTL)
+	}
+	return wait
+}
+
 // beginCopy returns what h's copy must wait for, if anything. Copies are made side by side, and
-// must not stray further from their order than memory can mend.
+// must not stray further from their order than a backlog allows.
 func (k *keyState) beginCopy(h *held) (earlier <-chan struct{}) {
 	for len(k.copying) > 0 && isClosed(k.copying[0]) {
 		k.copying = k.copying[1:]
 	}
-	if k.copying = append(k.copying, h.whenEnded()); len(k.copying) > maxCopying {
-		return k.copying[len(k.copying)-1-maxCopying]
+	done := h.whenEnded()
+	if n := len(k.copying); n > 0 {
+		before, own, all := k.copying[n-1], done, make(chan struct{})
+		go func() {
+			<-before
+			<-own
+			close(all)
+		}()
+		done = all
+	}
+	k.copying = append(k.copying, done)
+	if atOnce := int(k.sequencer.backlogQueues.Beyond / 4); atOnce > 0 && len(k.copying) > atOnce {
+		return k.copying[len(k.copying)-1-atOnce]
 	}
 	return nil
-}
-
-// waitFor prefers the first's own tier, where that is neither much later than the ladder nor sooner
-// than the handler can take the message. A tier keeps its copies in order however far the broker falls behind.
-func (k *keyState) waitFor(number uint64) Wait {
-	untilResume, untilTurn := k.untilResume(), k.untilTurn(number)
-	handling := time.Duration(float64(untilTurn) * float64(k.sequencer.scheduler.pace.successTime) / float64(k.sequencer.pace()))
-	if tier := k.firstWait; tier.Listed && (tier.Delay-untilResume >= handling-nearResume && tier.Delay-untilResume <= untilTurn+nearResume) {
-		return tier
-	}
-	return Wait{Delay: min(max(untilResume+untilTurn, 10*time.Millisecond), span.Max)}
 }
 
 // maySendAway is false once a delivery may be returning unticketed, which must not be overtaken.

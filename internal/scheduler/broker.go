@@ -54,6 +54,8 @@ type Wait struct {
 	Delay time.Duration
 	// Listed marks a delay that a policy lists, which is worth a queue of its own.
 	Listed bool
+	// Backlog, if set, is the queue of a [Backlogger] in which to wait. Delay is then only a guess.
+	Backlog int
 	// InPlace keeps the delivery, and holds up its queue, where the settler can.
 	InPlace bool
 	// OnConfirmed, if set, may be called once the broker has the copy, if the copy is not safe until later.

@@ -165,6 +165,9 @@ func (l *lease) renewAndReview() bool {
 		}
 		q.sendOverdueAway()
 		q.forgetClosed()
+		for _, use := range q.backlogs {
+			use.key.releaseBacklogs()
+		}
 	})
 	return true
 }

@@ -64,7 +64,6 @@ func (k *keyState) beforeCopy(h *held, c *pendingCopy) {
 		}
 	}
 	if c.keep == nil { // the copy may be back before it counts as stored
-		k.firstWait = Wait{Delay: c.wait.Delay, Listed: c.wait.Listed}
 		k.current = nil
 		if !k.isNear(b.Next) {
 			k.sendAllAway()
@@ -132,6 +131,7 @@ func (k *keyState) giveUp(from, to uint64) {
 func (k *keyState) progressed() {
 	k.moved(time.Now())
 	k.changed()
+	k.releaseBacklogs()
 	if !k.book.Open() {
 		k.sequencer.bookClosed(k)
 	}
@@ -144,7 +144,6 @@ func (k *keyState) progressed() {
 
 // moved notes when the first ticket's message can be expected.
 func (k *keyState) moved(resume time.Time) {
-	k.firstWait = Wait{}
 	k.book.Resume, k.lowestSeen, k.overdueSince = resume, 0, time.Time{}
 	if k.expected = k.book.LastDue; resume.After(k.expected) {
 		k.expected = resume

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"errors"
 	"slices"
 	"sync/atomic"
@@ -32,6 +33,9 @@ type sequencer struct {
 	successes [maxSuccesses]success
 	succeeded int
 
+	backlogQueues BacklogQueues
+	backlogs      map[int]*backlogUse // by queue
+
 	// window is the most that the owner can have unacked.
 	window   int
 	unsaved  map[string]*keyState // by record name; nil for the window
@@ -62,8 +66,8 @@ type keyState struct {
 	lowestSeen uint64
 	// overdueSince is when a copy that was due after the first came before it.
 	overdueSince time.Time
-	firstWait    Wait // until the key moves
-	copying      []chan struct{}
+	// Each of copying is closed once a copy, and all those before it, have ended.
+	copying []chan struct{}
 }
 
 // place is a delivery's in its key's order.
@@ -73,12 +77,13 @@ type place struct {
 	issued bool   // to this delivery, which came with none
 	// Its copy and its ack wait for these, if they are set.
 	saved, follows chan struct{}
+	backlog        *backlogUse // to which it is being copied
 }
 
 func newSequencer(s *scheduler, order *Order) *sequencer {
 	return &sequencer{
 		Order: order, scheduler: s, keys: map[string]*keyState{}, crowded: map[*keyState]struct{}{},
-		blocked: map[*keyState]struct{}{}, unsaved: map[string]*keyState{}, nextSave: make(chan struct{}),
+		blocked: map[*keyState]struct{}{}, backlogs: map[int]*backlogUse{}, unsaved: map[string]*keyState{}, nextSave: make(chan struct{}),
 	}
 }
 
@@ -170,7 +175,10 @@ func (k *keyState) giveTurn() {
 	case k.book.Open():
 		if k.current = k.ticketed[k.book.Next]; k.current != nil {
 			delete(k.ticketed, k.book.Next)
-			k.book.Parked = false
+			k.book.Parked, k.book.Replay = false, cmp.Or(k.current.Record.Replayed, k.book.Replay)
+			if time.Now().Before(k.book.Resume) { // an operator has woken it
+				k.moved(time.Now())
+			}
 			q.scheduler.resume(k.current)
 		}
 	case len(k.fresh) > 0:
@@ -189,6 +197,9 @@ func (k *keyState) giveTurn() {
 func (k *keyState) removed(h *held, acked bool) {
 	if acked && h.place.issued && k.book != nil {
 		k.book.Acked(h.place.number)
+	}
+	if h.place.backlog != nil {
+		h.place.backlog.copying--
 	}
 	if k.current == h {
 		k.current = nil

@@ -69,6 +69,9 @@ func (s *scheduler) tryTakeOver(ctx context.Context, session *Session) (bool, er
 	q.lease.Store(l)
 	s.update(func() {
 		s.sequencer, l.sequencer, session.repeating = q, q, map[string]struct{}{}
+		if channel, ok := session.channel.(Backlogger); ok {
+			q.backlogQueues = channel.BacklogQueues()
+		}
 		for _, k := range q.keys {
 			if k.book != nil {
 				k.book.ExpectRedeliveries()

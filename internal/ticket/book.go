@@ -32,6 +32,9 @@ type Book struct {
 	Resume time.Time `json:"resume"`
 	// LastDue is when every copy that has been sent to wait is due.
 	LastDue time.Time `json:"last_due,omitzero"`
+	// Replay is the stamp of the last replay that has brought the first.
+	Replay   time.Time `json:"replay,omitzero"`
+	Backlogs []Backlog `json:"backlogs,omitempty"`
 
 	series string // of the tickets that this process issues
 }

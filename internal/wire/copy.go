@@ -121,6 +121,13 @@ func Bare(original amqp091.Delivery) amqp091.Publishing {
 	return p
 }
 
+// Woken returns a publishing of a waiting copy that is due now.
+func Woken(waiting amqp091.Delivery, exchange, routingKey string) amqp091.Publishing {
+	p := Detach(Publishing(waiting), exchange, routingKey)
+	p.Headers[header.Due] = delivery.Record{Due: time.Now()}.Headers()[header.Due]
+	return p
+}
+
 // Detach moves a publishing's route, and all else that is unsafe on a detour, into new headers.
 func Detach(p amqp091.Publishing, exchange, routingKey string) amqp091.Publishing {
 	headers := make(amqp091.Table, len(p.Headers)+12)

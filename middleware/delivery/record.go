@@ -39,7 +39,7 @@ type Record struct {
 	// Parked, Handler, Topic and Subscriber say when and where it was given up.
 	Parked                     time.Time
 	Handler, Topic, Subscriber string
-	// Replayed is when this copy was sent back from the dead letters.
+	// Replayed is when the replay began that sent this copy back from the dead letters.
 	Replayed time.Time
 	// Schedule is set on a message that was published with a delay, so that it can be cancelled.
 	Schedule string

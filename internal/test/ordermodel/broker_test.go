@@ -21,6 +21,8 @@ const (
 	// As the RabbitMQ transport does where it cannot see a queue's delivery limit.
 	copyAtReturns = 3
 	deliveryLimit = 20
+	backlogQueues = 3
+	backlogTTL    = 2 * lostAfter
 )
 
 var errCut = errors.New("the connection is cut")
@@ -39,12 +41,14 @@ func (s stored) String() string { return fmt.Sprintf("%s[%s]", s.job, s.record()
 // broker is one quorum queue, with its delay queues and its dead letters. The world's lock guards it.
 type broker struct {
 	returned, ready    []stored // the returned are delivered first
-	waiting            int
+	waiting, expired   int
 	parked             []stored
+	backlogs           [1 + backlogQueues][]*stored
 	copies             []stored // all that were ever made
 	channels           []*channel
 	ordered, everOwned bool
 	owner              *channel
+	holdUp             time.Duration // of the next copy
 }
 
 // channel implements [scheduler.Channel].
@@ -286,14 +290,19 @@ func (f *fetched) Delay(ctx context.Context, wait scheduler.Wait, record deliver
 			s.gone = true
 			return
 		}
+		if wait.Backlog > 0 {
+			c.addToBacklog(wait.Backlog, s)
+			return
+		}
 		for again := true; again; again = c.fails(0.03) {
 			c.waiting++
-			time.AfterFunc(wait.Delay+c.upTo(30*ms), func() {
+			time.AfterFunc(wait.Delay+c.upTo(30*ms)+c.holdUp, func() {
 				defer c.lock()()
 				c.waiting--
 				c.publish(s)
 			})
 		}
+		c.holdUp = 0
 	})
 }
 

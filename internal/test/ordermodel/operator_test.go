@@ -15,6 +15,7 @@ import (
 
 // replay sends some of the dead letters back, in any order and not all at once.
 func (w *world) replay(share float64) {
+	stamp := time.Now()
 	w.parked = slices.DeleteFunc(w.parked, func(s stored) bool {
 		if !w.chance(share) {
 			return false
@@ -27,7 +28,7 @@ func (w *world) replay(share float64) {
 				w.excuse(s.job, "has a second dead letter, which may have outlasted its book")
 			}
 			parked := s.record()
-			s.headers = delivery.Record{Queue: queueName, Replayed: time.Now(), OrderKey: parked.OrderKey, Ticket: parked.Ticket}.Headers()
+			s.headers = delivery.Record{Queue: queueName, Replayed: stamp, OrderKey: parked.OrderKey, Ticket: parked.Ticket}.Headers()
 			w.waiting--
 			w.publish(s)
 		})

@@ -1,6 +1,7 @@
 package ordermodel
 
 import (
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -17,7 +18,7 @@ func scenario(t *testing.T, play func(w *world)) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		w := newWorld(t, 0)
-		w.setUp = setUp{slots: []int{1}, prefetches: []int{10}, withID: 1, network: ms}
+		w.setUp = setUp{slots: []int{1}, prefetches: []int{10}, withID: 1, network: ms, backlogsBeyond: 1000}
 		play(w)
 		w.finish()
 	})
@@ -52,7 +53,11 @@ func (w *world) on(step string, act func(*instance)) {
 }
 
 func (w *world) assertHandled(j *job, within time.Duration) {
-	w.after(within, func() { assert.Positive(w.t, j.successes, "%s is not handled yet", j) })
+	w.after(within, func() {
+		if j.successes == 0 {
+			w.failf("%s is not handled yet", j)
+		}
+	})
 }
 
 func TestAMessageNearTheDeliveryLimitIsCopiedWithoutWaitingForASlot(t *testing.T) {
@@ -201,5 +206,48 @@ func TestAClosedBookOutlastsAnOutageThatHoldsUpItsRedeliveries(t *testing.T) {
 			w.returned = append(w.returned, w.copies[0]) // as if its ack had been lost
 			assert.Equal(t, 1, second.successes)
 		})
+	})
+}
+
+func TestAKeyCatchesUpSoonAfterTheBrokerHasHeldItsFirst(t *testing.T) {
+	scenario(t, func(w *world) {
+		const heldFor = 17 * time.Second
+		w.join(0)
+		w.after(0, func() { w.holdUp = heldFor })
+		last := w.send("a", 0, retry.Snooze(time.Second))
+		for began := time.Now(); time.Since(began) < heldFor; time.Sleep(200 * ms) {
+			last = w.send("a", 0)
+		}
+		w.assertHandled(last, heldFor/2)
+	})
+}
+
+func TestADeepKeysMessagesAreCopiedOnceHoweverOftenItsFirstFails(t *testing.T) {
+	scenario(t, func(w *world) {
+		const behind, snoozes = 400, 5
+		w.backlogsBeyond = 16
+		w.join(0)
+		last := w.send("a", 0, slices.Repeat([]error{retry.Snooze(3 * time.Second)}, snoozes)...)
+		for range behind {
+			last = w.send("a", 10*ms)
+		}
+		w.assertHandled(last, snoozes*3*time.Second+behind*15*ms)
+		w.after(0, func() {
+			assert.LessOrEqual(t, len(w.copies), behind+snoozes*int(w.backlogsBeyond))
+			assert.Zero(t, w.expired)
+		})
+	})
+}
+
+func TestTheRestOfAReplayIsParkedBehindAFirstThatFailsStraightBack(t *testing.T) {
+	scenario(t, func(w *world) {
+		const behind = 30
+		w.join(0)
+		w.send("a", 0, retry.Permanent(errCut), retry.Permanent(errCut))
+		for range behind {
+			w.send("a", 0)
+		}
+		w.after(time.Second, func() { w.replay(1) })
+		w.after(3*time.Second, func() { assert.Len(t, w.parked, 1+behind) })
 	})
 }

@@ -1,0 +1,60 @@
+package quorum
+
+import (
+	"errors"
+	"fmt"
+	"time"
+
+	amqp091 "github.com/rabbitmq/amqp091-go"
+)
+
+const (
+	// Messages expire while a batch is taken, so a short one must not be waited for long.
+	dryCheck     = 100 * time.Millisecond
+	stalledAfter = 15 * time.Second
+)
+
+// ErrStalled means that a queue has not answered in time.
+var ErrStalled = errors.New("is not answering, so what it holds is unknown")
+
+// Take passes count unacked messages of a delay queue to add, or fewer if it runs dry. It leaves no consumer.
+func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) error {
+	if err := ch.Qos(count, 0, false); err != nil {
+		return err
+	}
+	deliveries, err := ch.Consume(queue, tag, false, false, false, false, nil)
+	if err != nil {
+		return err
+	}
+	// A steady trickle must not keep the batch open, so the checks do not wait for quiet.
+	check := time.NewTimer(dryCheck)
+	defer check.Stop()
+	for emptied, dry, heard := false, false, time.Now(); count > 0 && !dry; {
+		select {
+		case d, open := <-deliveries:
+			if !open {
+				return errors.New("the queue was deleted, or the connection was lost")
+			}
+			add(d)
+			count, heard = count-1, time.Now()
+		case <-check.C:
+			if time.Since(heard) > stalledAfter {
+				return fmt.Errorf("it %w", ErrStalled)
+			}
+			q, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+			if err != nil {
+				return err
+			}
+			// A real answer counts our consumer. One more check lets what was sent before it arrive.
+			dry, emptied = emptied, q.Messages == 0 && q.Consumers > 0
+			check.Reset(dryCheck)
+		}
+	}
+	if err := ch.Cancel(tag, false); err != nil {
+		return err
+	}
+	for d := range deliveries {
+		add(d)
+	}
+	return nil
+}
