@@ -54,15 +54,14 @@ func (k *keyState) backlogFor(h *held) int {
 	for queue := 1; i < 0 && queue <= q.backlogQueues.Count && len(b.Backlogs) < maxBacklogsOfKey; queue++ {
 		if q.backlogs[queue] == nil {
 			q.backlogs[queue] = &backlogUse{key: k}
-			i, b.Backlogs = len(b.Backlogs), append(b.Backlogs, ticket.Backlog{Queue: queue, From: n - slack, Front: n - slack})
+			i, b.Backlogs = len(b.Backlogs), append(b.Backlogs, ticket.Backlog{Queue: queue, From: n, Front: n - slack})
 		}
 	}
 	if i < 0 {
 		return 0
 	}
 	in := &b.Backlogs[i]
-	in.To, in.Largest, in.Expires = max(in.To, n), max(in.Largest, h.size), time.Now().Add(q.backlogQueues.TTL)
-	b.LastDue = later(b.LastDue, in.Expires)
+	in.From, in.To, in.Largest, in.Expires = min(in.From, n), max(in.To, n), max(in.Largest, h.size), time.Now().Add(q.backlogQueues.TTL)
 	h.place.backlog = q.backlogs[in.Queue]
 	h.place.backlog.copying++
 	h.place.backlog.copies++
@@ -73,9 +72,10 @@ func (k *keyState) backlogFor(h *held) int {
 func (k *keyState) toRelease(in ticket.Backlog) int {
 	q, b := k.sequencer, k.book
 	beyond := q.backlogQueues.Beyond
-	isMissed := k.current == nil && in.From <= b.Next && b.Next <= in.To && time.Since(later(b.Resume, q.heldUp)) > searchBacklogAfter
+	isStuck := k.current == nil && time.Since(later(b.Resume, q.heldUp)) > searchBacklogAfter
 	switch {
-	case b.Parked, b.Next > in.To, isMissed, time.Now().After(in.Expires):
+	case b.Parked, b.Next > in.To, time.Now().After(in.Expires),
+		isStuck && (b.Next >= in.From || time.Now().After(k.lostAt())): // only a message that comes can show that the first is lost
 		return int(beyond)
 	case in.Front <= b.Next+beyond/2:
 		return int(min(b.Next+beyond-in.Front, beyond))
@@ -117,6 +117,7 @@ func (k *keyState) release(session *Session, queue, count int, before backlogUse
 		if len(records) < count && before.copying == 0 && use.copies == before.copies {
 			b.Backlogs = slices.Delete(b.Backlogs, i, i+1)
 			delete(q.backlogs, queue)
+			b.LastDue, k.expected = later(b.LastDue, time.Now()), later(k.expected, time.Now())
 		}
 		if k.changed(); len(records) == count {
 			k.releaseBacklogs()

@@ -7,6 +7,7 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/internal/span"
+	"github.com/millpond-go/millpond/internal/ticket"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -37,8 +38,11 @@ func (k *keyState) untilResume() time.Duration {
 	if k.overdueSince.IsZero() {
 		return max(0, time.Until(k.book.Resume))
 	}
-	return min(time.Since(k.overdueSince)/4, max(time.Second, time.Until(k.expected.Add(k.sequencer.LostAfter))))
+	return min(time.Since(k.overdueSince)/4, max(time.Second, time.Until(k.lostAt())))
 }
+
+// lostAt is when a first that has yet to come is overdue by LostAfter.
+func (k *keyState) lostAt() time.Time { return k.expected.Add(k.sequencer.LostAfter) }
 
 func (k *keyState) untilTurn(number uint64) time.Duration {
 	before := float64(number) - float64(k.book.Next)
@@ -70,7 +74,7 @@ func (k *keyState) isMoving() bool {
 // come through the same queue. The clock alone could not tell a lost message from a backlog.
 func (k *keyState) noteOutOfTurn(h *held) {
 	b, number := k.book, h.place.number
-	if replay := h.Record.Replayed; !replay.IsZero() && !replay.Equal(b.Replay) || h.MovedBack { // the first may be on its way
+	if h.Record.Replayed.After(b.Replay) || h.MovedBack { // the first may be on its way
 		b.Parked = false
 		if k.current == nil && time.Now().After(b.Resume) {
 			k.moved(time.Now())
@@ -80,15 +84,18 @@ func (k *keyState) noteOutOfTurn(h *held) {
 	if k.see(number); k.overdueSince.IsZero() && k.current == nil && h.Record.Due.After(b.Resume) && time.Now().After(b.Resume) {
 		k.overdueSince = time.Now()
 	}
-	deadline := k.expected.Add(k.sequencer.LostAfter)
 	switch due := h.Record.Due; {
-	case number == b.Next || k.current != nil || k.unacked != nil || b.Parked || due.Before(deadline) || due.After(time.Now()):
+	case number == b.Next || k.current != nil || k.unacked != nil || b.Parked || due.Before(k.lostAt()) || due.After(time.Now()):
+	case slices.ContainsFunc(b.Backlogs, func(in ticket.Backlog) bool { return in.From <= b.Next }): // it may be there
 	case b.Next <= b.LastParked: // the replay has left it out
 		b.Parked = true
 		k.changed()
 	default:
 		for number := range k.ticketed {
 			k.see(number)
+		}
+		for _, in := range b.Backlogs {
+			k.see(in.From)
 		}
 		k.reportLost(fmt.Errorf("it goes on without its first message, which is more than %s overdue", span.Format(k.sequencer.LostAfter)))
 		k.giveUp(b.Next, k.lowestSeen-1)

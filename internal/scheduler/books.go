@@ -129,7 +129,7 @@ func (q *sequencer) forgetClosed() {
 	for ; len(q.closed) > 0 && now.After(q.closed[0].until); q.closed[0], q.closed = (closedBook{}), q.closed[1:] {
 		switch k := q.closed[0].key; {
 		case k.book == nil || k.book.Open():
-		case now.Before(k.expected.Add(q.LostAfter)) || k.current != nil || len(k.ticketed)+len(k.book.Backlogs) > 0:
+		case now.Before(k.lostAt()) || k.current != nil || len(k.ticketed)+len(k.book.Backlogs) > 0:
 			q.bookClosed(k)
 		default:
 			k.book = nil
