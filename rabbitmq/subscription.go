@@ -25,6 +25,7 @@ type subscription struct {
 	params amqp.BuildTopologyParams
 	shared *scheduler.Subscription
 
+	owners      ownerWatch
 	lockedOut   bool        // by another instance's exclusive consumer
 	lostToken   atomic.Bool // with a connection; see crashCounter
 	hadSuspects atomic.Bool

@@ -59,8 +59,8 @@ func (r *run) audit(amqpURL string, giveUp time.Duration) Summary {
 			break
 		}
 	}
-	if len(last.Lost) > 0 && r.broker != nil {
-		r.explainLoss()
+	if len(last.Lost) > 0 {
+		r.explainStall()
 	}
 	for _, w := range r.workers {
 		w.stop(syscall.SIGTERM)
@@ -97,8 +97,11 @@ func (r *run) withPostgres(use func(*pgx.Conn) error) {
 	require.NoError(r.t, use(conn))
 }
 
-// explainLoss tells a message that has stalled, in the broker or in a worker, from one that has gone.
-func (r *run) explainLoss() {
+// explainStall tells a message that has stalled, in the broker or in a worker, from one that has gone.
+func (r *run) explainStall() {
+	if r.broker == nil {
+		return
+	}
 	for line := range strings.Lines(r.broker.Ctl("list_queues", "name", "messages", "messages_ready", "consumers")) {
 		if fields := strings.Fields(line); len(fields) == 4 && fields[1]+fields[3] != "00" {
 			r.t.Log(fields)

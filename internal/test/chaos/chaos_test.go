@@ -21,7 +21,7 @@ func TestChaos(t *testing.T) {
 	jobs, rate, outage, giveUp := 100_000, 1_000, 4*time.Second, brokerHold
 	orderedLanes := ordered("classic", "quorum")
 	if !full {
-		orderedLanes = nil // under this many faults they take minutes to drain
+		orderedLanes = slices.Concat(ordered("classic")[:1], ordered("quorum")[1:])
 		jobs, rate, outage, giveUp = 5_000, 300, time.Second, patience
 		broker.ShortenHolds()
 	}
@@ -32,6 +32,8 @@ func TestChaos(t *testing.T) {
 		workerCount: 3, jobs: jobs, rate: rate, alwaysSlowJobs: full,
 	})
 
+	r.broker = broker
+
 	quick := []fault{
 		signalWorker("SIGKILL", syscall.SIGKILL), signalWorker("SIGTERM", syscall.SIGTERM),
 		swallowTraffic(proxy),
@@ -40,16 +42,14 @@ func TestChaos(t *testing.T) {
 		crashBroker(broker), crashServer("Redis", redis, outage), crashServer("Postgres", postgres, outage),
 		stallConnections(proxy, outage), memoryAlarm(broker, outage), changePolicy,
 	}
-	faults := slices.Concat(quick, slow, []fault{deleteEmptyTier(broker.URL()), dropRepeatedly(proxy, 3)})
+	faults := slices.Concat(quick, slow, []fault{deleteEmptyTier(broker.URL()), dropRepeatedly(proxy, 3), freezeBriefly, freezePastHeartbeats})
 	if full {
 		pastHeartbeats := stallConnections(proxy, 12*time.Second)
 		quick = append(quick, cutConnections(proxy))
-		faults = slices.Concat(faults, slices.Repeat(quick, 4), slow, []fault{pastHeartbeats, dropRepeatedly(proxy, 15)},
-			slices.Repeat([]fault{freezeBriefly, freezePastHeartbeats}, 2))
+		faults = slices.Concat(faults, slices.Repeat(quick, 4), slow, []fault{pastHeartbeats, dropRepeatedly(proxy, 15), freezeBriefly, freezePastHeartbeats})
 	}
 	r.random.Shuffle(len(faults), func(i, j int) { faults[i], faults[j] = faults[j], faults[i] })
 
 	r.suffer(faults...)
-	r.broker = broker
 	r.assertPromisesKept(r.audit(broker.URL(), giveUp))
 }

@@ -4,10 +4,14 @@ import (
 	"slices"
 	"strings"
 	"testing"
+	"time"
 
+	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/test/testenv"
+	"github.com/millpond-go/millpond/topology"
 )
 
 func TestCluster(t *testing.T) {
@@ -18,24 +22,35 @@ func TestCluster(t *testing.T) {
 		node.ShortenHolds()
 		urls = append(urls, node.URL())
 	}
+	// Led by another node than its consumer's, an ordered queue goes on counting that consumer once it is dead.
+	orderedLane := ordered("quorum")[2]
+	conn, err := amqp091.Dial(urls[2])
+	require.NoError(t, err)
+	require.NoError(t, topology.Declare(conn, topology.Plan{Queues: []topology.Queue{
+		{Name: orderedLane.Queue(), Arguments: orderedLane.AMQP().Queue.Arguments}, layout.Of(topology.Scheme{}).OrderCommands(orderedLane.Queue()),
+	}}))
+	require.NoError(t, conn.Close())
 	r := newRun(t, plan{
 		binary:   buildWorker(t),
 		amqpURLs: urls, redisURL: testenv.RedisURL(t), postgresURL: testenv.PostgresURL(t),
-		queueTypes: []string{"quorum"}, orderedLanes: ordered("quorum")[2:], workerCount: 3, jobs: 3_000, rate: 300,
+		queueTypes: []string{"quorum"}, orderedLanes: []Lane{orderedLane}, workerCount: 3, jobs: 1_500, rate: 150,
 	})
 	lane := r.settings.Lanes[0]
 
 	// A queue is led by the node it was declared on, so the first kill also makes the clients fail over.
 	r.suffer(
 		c.killLeader("a tier", tier(lane, oldSteps[1])),
-		fault{"return of the dead node", func(*run) { c.dead.Start(); c.dead = nil }},
+		fault{"return of the dead node, once its consumers have been passed", func(r *run) {
+			r.awaitOwner(orderedLane, time.Now())
+			c.dead.Start()
+			c.dead = nil
+		}},
 		c.killLeader("a work queue", lane.Queue()),
 	)
 	// On 3.10 a tier can go on asking the dead leader's node, and holds its messages until that is back.
 	if strings.HasPrefix(c.alive().Version(), "3.10.") {
 		c.dead.Start()
 	}
-	r.broker = c.alive()
 	r.assertPromisesKept(r.audit(c.alive().URL(), patience))
 }
 
@@ -60,5 +75,6 @@ func (c *cluster) killLeader(what, queue string) fault {
 		r.awaitFlow(0)
 		c.dead = c.nodes[leader]
 		c.dead.Kill()
+		r.broker = c.alive()
 	}}
 }

@@ -168,7 +168,10 @@ func (r *run) awaitOwner(lane Lane, since time.Time) int {
 		if call := r.ledger.Latest(lane); call.Started.After(since) {
 			return slices.IndexFunc(r.workers, func(w *worker) bool { return w.cmd.Process.Pid == call.Worker })
 		}
-		require.True(r.t, time.Now().Before(deadline), "nobody runs %s", lane.Queue())
+		if time.Now().After(deadline) {
+			r.explainStall()
+			r.t.Fatalf("nobody runs %s", lane.Queue())
+		}
 	}
 }
 
