@@ -41,11 +41,13 @@ func orderJobs() []job {
 		{"main/order: other keys while some are blocked", besideBlockedKeys},
 		{"main/order: hand-over", handOver},
 	}
-	for _, w := range []work{{messages: 100_000}, {messages: 20_000, handlerTime: time.Millisecond}} {
-		w.size, w.concurrency, w.prefetchCount = 256, 1, 256
+	for _, w := range []work{{messages: 100_000}, {messages: 25_000}, {messages: 10_000, handlerTime: time.Millisecond}} {
+		w.size, w.concurrency, w.prefetchCount, w.dedup = 256, 1, 256, true
 		jobs = append(jobs, race(fmt.Sprintf("main/order: %d behind one key, handler of %v", w.messages, w.handlerTime),
-			w.drainsBehindOneKey(), w.drains("one unordered handler", ours(viaPond, nil))))
+			w.drainsBehind(1), w.drains("one unordered handler", ours(viaPond, inRedis))))
 	}
+	many := work{messages: 50_000, size: 256}
+	jobs = append(jobs, race("wide/order: 50,000 behind 10 keys", many.drainsBehind(10)), race("wide/order: 50,000 behind 100 keys", many.drainsBehind(100)))
 	return jobs
 }
 
@@ -110,44 +112,51 @@ func withKey(messages []*message.Message, key func(i int) string) []*message.Mes
 	return messages
 }
 
-// drainsBehindOneKey times a key's messages from the success of the first, for which all have waited.
-func (w work) drainsBehindOneKey() contender {
+// drainsBehind times some keys' messages from the success of a first, for which all have waited.
+func (w work) drainsBehind(keys int) contender {
 	return contender{"ordered", func() result {
 		n := scaled(w.messages)
 		resumed, done := make(chan struct{}), make(chan struct{})
+		resume, lastOfKey := sync.OnceFunc(func() { close(resumed) }), make([]atomic.Int64, keys)
 		var handled, copies atomic.Int64
-		policy, closeStore := orderBy(order.ByHeader("key"))
+		policy, closeStore := millpond.Policy{}, func() {}
+		if w.dedup {
+			policy.Dedup, closeStore = inRedis(direct)
+		}
 		defer closeStore()
-		config := millpond.Config{Default: millpond.Policy{Order: policy}, OnOutcome: func(o millpond.Outcome) {
+		var closeOrder func()
+		policy.Order, closeOrder = orderBy(order.ByHeader("key"))
+		defer closeOrder()
+		config := millpond.Config{Default: policy, OnOutcome: func(o millpond.Outcome) {
 			if o.Kind == delivery.Blocked {
 				copies.Add(1)
 			}
 		}}
-		wait := (5*time.Second + time.Duration(n)*250*time.Microsecond).Round(time.Second)
+		wait := (5*time.Second + time.Duration(n)*200*time.Microsecond).Round(time.Second)
 		queue, stop := serve(config, wait, 256, func(msg *message.Message) error {
-			number := int64(must(strconv.Atoi(msg.Metadata["n"])))
+			time.Sleep(w.handlerTime)
+			number := must(strconv.Atoi(msg.Metadata["n"]))
 			switch {
 			case msg.Metadata["key"] == "other":
-			case number == 0 && retry.Count(msg.Context()) == 0:
+				return nil
+			case number < keys && retry.Count(msg.Context()) == 0:
 				return errFirstCall
-			case number != handled.Add(1)-1:
+			case int64(number/keys) != lastOfKey[number%keys].Add(1)-1:
 				panic("out of order")
-			case number == 0:
-				close(resumed)
 			}
-			if time.Sleep(w.handlerTime); number == int64(n)-1 && msg.Metadata["key"] != "other" {
+			if resume(); handled.Add(1) == int64(n) {
 				close(done)
 			}
 			return nil
 		})
 		defer stop()
 		fill(queue, withKey(newMessages(100, w.size), func(int) string { return "other" })) // a running service knows its handler's pace
-		fill(queue, withKey(newMessages(n, w.size), func(int) string { return "one" }))
+		fill(queue, withKey(newMessages(n, w.size), func(i int) string { return strconv.Itoa(i % keys) }))
 		<-resumed
 		r := timed(n, func() {
 			select {
 			case <-done:
-			case <-time.After(2 * time.Minute):
+			case <-time.After(time.Minute):
 			}
 		})
 		r.messages = int(handled.Load())

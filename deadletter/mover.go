@@ -48,9 +48,13 @@ type waitingCopy struct {
 	queue string
 	due   time.Time
 	place int // in its page
+	from  Tier
 }
 
 func (c *waitingCopy) route(scheme topology.Scheme) (layout.Route, error) {
+	if layout.IsBacklog(c.from.Delay) { // where its key's owner will look for it
+		return layout.Route{Rungs: []time.Duration{c.from.Delay}, Queues: []topology.Queue{scheme.Tier(c.queue, c.from.Delay, c.from.Priority)}}, nil
+	}
 	left := min(max(time.Until(c.due), layout.Resolution), layout.MaxDelay)
 	if left < time.Second { // too soon to wait for a rung of its own to be declared
 		return layout.Of(scheme).Route(left, c.Priority, topology.Destination{RoutingKey: c.queue})
@@ -93,6 +97,9 @@ func (m *mover) move(ctx context.Context, copies []waitingCopy, gone []bool) err
 		// Before RabbitMQ 4.2, a rung that someone else is just making may not have its TTL yet.
 		c.Expiration = strconv.FormatInt(routes[i].Rungs[0].Milliseconds(), 10)
 		messages[i] = confirm.Message{Exchange: routes[i].Exchange, RoutingKey: c.queue, Publishing: c.Publishing}
+		if routes[i].Exchange == "" {
+			messages[i].RoutingKey = routes[i].Queues[0].Name
+		}
 	}
 	began := time.Now()
 	failures := b.send(ctx, messages)

@@ -106,7 +106,7 @@ func (s *waitingScan) readPage(ctx context.Context, ch *holdingChannel, queue Ti
 	for i := range page {
 		if !gone[i] { // one that does not say when it is due waits its whole delay again, rather than come early
 			due := cmp.Or(timeIn(&page[i], header.Due), time.Now().Add(queue.Delay))
-			copies = append(copies, waitingCopy{Publishing: detach(page[i], s.Queue), queue: s.Queue, due: due, place: i})
+			copies = append(copies, waitingCopy{Publishing: detach(page[i], s.Queue), queue: s.Queue, due: due, place: i, from: queue})
 		}
 	}
 	err := s.mover.move(ctx, copies, gone)

@@ -16,7 +16,7 @@ import (
 )
 
 func (c *channel) BacklogQueues() scheduler.BacklogQueues {
-	return scheduler.BacklogQueues{Count: layout.BacklogQueues, Beyond: 1000, TTL: layout.BacklogTTL}
+	return scheduler.BacklogQueues{Count: layout.BacklogQueues, Beyond: 16, TTL: layout.BacklogTTL}
 }
 
 // Release has a channel of its own, whose closing returns to the front whatever it could not move.

@@ -9,8 +9,8 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
-// An ordered work queue has up to BacklogQueues queues that each hold the far end of one blocked
-// key. They are tiers, so whatever counts, guards or wakes a tier does the same for them.
+// An ordered work queue has up to BacklogQueues queues that hold all but the first few messages of
+// its blocked keys. They are tiers, so whatever counts, guards or wakes a tier does the same for them.
 const (
 	BacklogQueues = 16
 	BacklogTTL    = time.Hour
@@ -18,6 +18,11 @@ const (
 
 // BacklogDelay is the delay of the tier that is backlog queue n, counted from 1.
 func BacklogDelay(n int) time.Duration { return BacklogTTL + time.Duration(n)*time.Millisecond }
+
+// IsBacklog reports whether the tier with this delay is a backlog queue.
+func IsBacklog(delay time.Duration) bool {
+	return delay > BacklogTTL && delay <= BacklogDelay(BacklogQueues)
+}
 
 // Order is the queues that only an ordered work queue has.
 func (s Scheme) Order(queue string) topology.Plan {

@@ -9,13 +9,14 @@ import (
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
-// A delay queue sends its messages back slowly, and whether or not they are wanted yet. So those far
-// behind their key's first wait in a backlog queue, from which the owner fetches them as the key moves.
+// The ladder sends copies back slowly, out of order, and whether or not they are wanted yet. So only
+// a key's next few wait there. The rest wait in a backlog queue, which keeps their order, and from
+// which the owner releases them as the key moves. Keys that are due at about the same time may share one.
 
 const (
 	maxBacklogsOfKey = 4
-	// A key that has waited this long for a ticket which may be in a backlog has all of that sent back.
-	searchBacklogAfter = 10 * time.Second
+	// The keys have between this many and twice this many released and not yet handled.
+	releasedAhead = 500
 )
 
 // Backlogger is a [Channel] whose work queue can have backlog queues.
@@ -35,92 +36,189 @@ type BacklogQueues struct {
 	TTL time.Duration
 }
 
-// backlogUse is the key that has a backlog queue.
-type backlogUse struct {
-	key       *keyState
+type backlogQueue struct {
+	number    int
+	keys      map[*keyState]struct{}
 	releasing bool
-	// copying counts the deliveries whose copies may be on their way to it.
+	// copying counts the deliveries whose copies may be on their way to it, and copies all that have been.
 	copying, copies int
+	order           copyOrder
 }
 
-// backlogFor returns the queue in which a delivery is to wait, or zero if it is near or none fits.
-func (k *keyState) backlogFor(h *held) int {
+func (q *sequencer) backlogQueue(number int) *backlogQueue {
+	if q.backlogs[number] == nil {
+		q.backlogs[number] = &backlogQueue{number: number, keys: map[*keyState]struct{}{}}
+	}
+	return q.backlogs[number]
+}
+
+// backlogFor enters a delivery in one of its key's backlogs. It returns nil if it is near, or none fits.
+func (k *keyState) backlogFor(h *held) *backlogQueue {
 	q, b, n := k.sequencer, k.book, h.place.number
-	if n < b.Next+q.backlogQueues.Beyond {
-		return 0
+	beyond := q.backlogQueues.Beyond
+	if !h.place.issued && !k.awaitsRetry() { // it may have just been released
+		beyond = 2 * releasedAhead
 	}
-	slack := q.backlogQueues.Beyond / 4
-	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool { return n >= in.Front && n+slack > in.To && n <= in.To+slack })
-	for queue := 1; i < 0 && queue <= q.backlogQueues.Count && len(b.Backlogs) < maxBacklogsOfKey; queue++ {
-		if q.backlogs[queue] == nil {
-			q.backlogs[queue] = &backlogUse{key: k}
-			i, b.Backlogs = len(b.Backlogs), append(b.Backlogs, ticket.Backlog{Queue: queue, From: n, Front: n - slack})
-		}
+	if n < b.Next+beyond {
+		return nil
 	}
+	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool { return n+maxDisorder > in.Tickets.Highest() && !in.Tickets.Has(n) })
 	if i < 0 {
-		return 0
+		queue := k.chooseBacklogQueue()
+		if queue == nil {
+			return nil
+		}
+		queue.keys[k] = struct{}{}
+		i, b.Backlogs = len(b.Backlogs), append(b.Backlogs, ticket.Backlog{Queue: queue.number})
 	}
 	in := &b.Backlogs[i]
-	in.From, in.To, in.Largest, in.Expires = min(in.From, n), max(in.To, n), max(in.Largest, h.size), time.Now().Add(q.backlogQueues.TTL)
-	h.place.backlog = q.backlogs[in.Queue]
-	h.place.backlog.copying++
-	h.place.backlog.copies++
-	return in.Queue
+	in.Tickets, in.Largest, in.Expires = in.Tickets.With(n), max(in.Largest, h.size), time.Now().Add(q.backlogQueues.TTL)
+	b.KeepUntil = in.Expires
+	queue := q.backlogs[in.Queue]
+	queue.copying++
+	queue.copies++
+	h.place.backlog = queue
+	return queue
 }
 
-// toRelease is how many messages of a backlog should go to the work queue now.
-func (k *keyState) toRelease(in ticket.Backlog) int {
-	q, b := k.sequencer, k.book
-	beyond := q.backlogQueues.Beyond
-	isStuck := k.current == nil && time.Since(later(b.Resume, q.heldUp)) > searchBacklogAfter
-	switch {
-	case b.Parked, b.Next > in.To, time.Now().After(in.Expires),
-		isStuck && (b.Next >= in.From || time.Now().After(k.lostAt())): // only a message that comes can show that the first is lost
-		return int(beyond)
-	case in.Front <= b.Next+beyond/2:
-		return int(min(b.Next+beyond-in.Front, beyond))
+// chooseBacklogQueue keeps half of them for keys that cannot share. To release one key's messages
+// is to release those of the others that lie before them, which must then be copied again.
+func (k *keyState) chooseBacklogQueue() *backlogQueue {
+	q, wait := k.sequencer, max(0, time.Until(k.book.Resume))
+	if len(k.book.Backlogs) >= maxBacklogsOfKey {
+		return nil
 	}
-	return 0
+	var free []*backlogQueue
+	var shared *backlogQueue
+	for number := 1; number <= q.backlogQueues.Count; number++ {
+		queue := q.backlogQueue(number)
+		if len(queue.keys) == 0 {
+			free = append(free, queue)
+		}
+		if _, isIn := queue.keys[k]; isIn {
+			continue
+		}
+		for other := range queue.keys { // any one stands for all
+			isAlike := (max(0, time.Until(other.book.Resume)) - wait).Abs() <= max(nearTurn, wait/8)
+			if isAlike && (shared == nil || len(queue.keys) < len(shared.keys)) {
+				shared = queue
+			}
+			break
+		}
+	}
+	if len(free) > q.backlogQueues.Count/2 || len(free) > 0 && shared == nil {
+		return free[0]
+	}
+	return shared
+}
+
+// awaitsRetry reports that the key's first has failed, and the key has not moved since.
+func (k *keyState) awaitsRetry() bool { return k.firstFailed || time.Until(k.book.Resume) > nearResume }
+
+// toRelease is how many messages should leave a backlog's queue now, for its key's sake.
+func (k *keyState) toRelease(in ticket.Backlog) int {
+	q, b, now := k.sequencer, k.book, time.Now()
+	keys := 0
+	for _, queue := range q.backlogs {
+		keys += len(queue.keys)
+	}
+	ahead := max(q.backlogQueues.Beyond/2, uint64(min(releasedAhead/keys, int(nearTurn/2/(q.scheduler.pace.successTime+1)))))
+	switch {
+	case b.Parked, now.After(in.Expires):
+		return 2 * releasedAhead
+	case k.current == nil && now.After(k.lostAt()) && now.Sub(q.heldUp) > catchUpFor: // only one that comes can show that the first is lost
+		return 1
+	case in.Tickets.Lowest() >= b.Next+ahead || k.awaitsRetry() && in.Tickets.Lowest() > b.Next:
+		return 0
+	}
+	return min(2*releasedAhead, max(int(ahead), in.Tickets.CountBelow(b.Next+2*ahead))*len(q.backlogs[in.Queue].keys))
 }
 
 // releaseBacklogs starts whatever release the key's progress calls for.
 func (k *keyState) releaseBacklogs() {
-	q := k.sequencer
-	session := q.scheduler.session
+	if len(k.book.Backlogs) == 0 {
+		return
+	}
+	k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers { return in.Tickets.Without(0, k.book.Next-1) })
 	for _, in := range k.book.Backlogs {
-		use := q.backlogs[in.Queue]
-		if count := k.toRelease(in); count > 0 && !use.releasing && k.maySendAway() && session.isOrdered() {
-			use.releasing = true
-			go k.release(session, in.Queue, min(count, 1+maxBytesAhead/(in.Largest+1)), *use)
+		if queue := k.sequencer.backlogs[in.Queue]; !queue.releasing {
+			k.sequencer.release(queue, min(k.toRelease(in), 1+maxBytesAhead/(in.Largest+1)))
 		}
 	}
 }
 
-// release is called without the lock. After a failure, the next review of the lease tries again.
-func (k *keyState) release(session *Session, queue, count int, before backlogUse) {
-	q := k.sequencer
-	records, err := session.channel.(Backlogger).Release(session.ctx, queue, count)
-	if err != nil && session.ctx.Err() == nil {
-		q.scheduler.sub.Log().Warn("cannot fetch a key's backlog; trying again", "key", k.key, "error", err)
+func (k *keyState) dropFromBacklogs(left func(ticket.Backlog) ticket.Numbers) {
+	b := k.book
+	for i, in := range b.Backlogs {
+		if b.Backlogs[i].Tickets = left(in); len(b.Backlogs[i].Tickets) == 0 {
+			delete(k.sequencer.backlogs[in.Queue].keys, k)
+		}
 	}
-	q.scheduler.update(func() {
-		use, b := q.backlogs[queue], k.book
-		if use.releasing = false; err != nil || q.scheduler.sequencer != q {
-			return
-		}
-		i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool { return in.Queue == queue })
-		for _, record := range records {
-			if t := ticket.Parse(record.Ticket); record.OrderKey == k.key && b.Knows(t) {
-				b.Backlogs[i].Front = t.Number + 1
-			}
-		}
-		if len(records) < count && before.copying == 0 && use.copies == before.copies {
-			b.Backlogs = slices.Delete(b.Backlogs, i, i+1)
-			delete(q.backlogs, queue)
-			b.LastDue, k.expected = later(b.LastDue, time.Now()), later(k.expected, time.Now())
-		}
-		if k.changed(); len(records) == count {
+	b.Backlogs = slices.DeleteFunc(b.Backlogs, func(in ticket.Backlog) bool { return len(in.Tickets) == 0 })
+}
+
+// reviewBacklogs tries again after a failure, and clears the second copies that a crash can leave.
+func (q *sequencer) reviewBacklogs() {
+	for _, queue := range q.backlogs {
+		for k := range queue.keys {
 			k.releaseBacklogs()
 		}
-	})
+		if len(queue.keys) == 0 && queue.copies > 0 && !queue.releasing {
+			q.release(queue, int(q.backlogQueues.Beyond))
+		}
+	}
+}
+
+func (q *sequencer) release(queue *backlogQueue, count int) {
+	s := q.scheduler
+	session, before := s.session, *queue
+	if count == 0 || session == nil || !session.isOrdered() || s.stopping() {
+		return
+	}
+	queue.releasing = true
+	go func() {
+		records, err := session.channel.(Backlogger).Release(session.ctx, queue.number, count)
+		if err != nil && session.ctx.Err() == nil {
+			s.sub.Log().Warn("cannot release the messages that wait behind their keys' first; trying again", "error", err)
+		}
+		s.update(func() {
+			if queue.releasing = false; err != nil || s.sequencer != q {
+				return
+			}
+			q.released(queue, records, len(records) < count && before.copying == 0 && queue.copies == before.copies)
+			for k := range queue.keys {
+				if queue.releasing || len(records) < count {
+					break
+				}
+				k.releaseBacklogs()
+			}
+		})
+	}()
+}
+
+// released takes the records of the messages that have left a queue, and whether it is now sure to be empty.
+func (q *sequencer) released(queue *backlogQueue, records []delivery.Record, isEmpty bool) {
+	drop := func(k *keyState, from, to uint64) {
+		k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers {
+			if in.Queue != queue.number {
+				return in.Tickets
+			}
+			if from <= k.book.Next && in.Tickets.Has(k.book.Next) {
+				k.expected = later(k.expected, time.Now())
+			}
+			return in.Tickets.Without(from, to)
+		})
+		k.changed()
+	}
+	for _, record := range records {
+		if k, t := q.keys[record.OrderKey], ticket.Parse(record.Ticket); k != nil && k.book.Knows(t) {
+			drop(k, t.Number, t.Number)
+		}
+	}
+	if isEmpty {
+		for k := range queue.keys {
+			drop(k, 0, k.book.Last)
+		}
+		queue.copies = 0
+	}
 }

@@ -59,7 +59,7 @@ func (k *keyState) isNear(number uint64) bool {
 		return true
 	case s.awaitingAck >= maxAwaitingAck || s.Consumer != Replaceable && s.isWindowFull(): // the first could not come
 		return false
-	case number > b.Last && time.Since(b.Resume) > nearResume: // the first may be behind a backlog
+	case number > b.Last && (k.firstFailed || time.Since(b.Resume) > nearResume): // the first may be behind a backlog
 		return false
 	}
 	return k.isMoving() && k.untilTurn(number) < nearTurn
@@ -86,7 +86,7 @@ func (k *keyState) noteOutOfTurn(h *held) {
 	}
 	switch due := h.Record.Due; {
 	case number == b.Next || k.current != nil || k.unacked != nil || b.Parked || due.Before(k.lostAt()) || due.After(time.Now()):
-	case slices.ContainsFunc(b.Backlogs, func(in ticket.Backlog) bool { return in.From <= b.Next }): // it may be there
+	case slices.ContainsFunc(b.Backlogs, func(in ticket.Backlog) bool { return in.Tickets.Has(b.Next) }):
 	case b.Next <= b.LastParked: // the replay has left it out
 		b.Parked = true
 		k.changed()
@@ -95,7 +95,7 @@ func (k *keyState) noteOutOfTurn(h *held) {
 			k.see(number)
 		}
 		for _, in := range b.Backlogs {
-			k.see(in.From)
+			k.see(in.Tickets.Lowest())
 		}
 		k.reportLost(fmt.Errorf("it goes on without its first message, which is more than %s overdue", span.Format(k.sequencer.LostAfter)))
 		k.giveUp(b.Next, k.lowestSeen-1)
@@ -116,55 +116,28 @@ func (k *keyState) sendAway(h *held) {
 	}
 	k.see(h.place.number)
 	q.scheduler.pace.passed++
+	var earlier <-chan struct{}
 	var decide func(*Delivery) error
 	if b.Parked {
 		reason := fmt.Errorf("%s%s", parkedBehind, b.Error)
-		decide = func(d *Delivery) error {
+		earlier, decide = k.parking.add(h), func(d *Delivery) error {
 			d.Record.Reason = reason.Error()
 			return d.failUnder(q.Park, reason)
 		}
 	} else {
-		wait := k.waitFor(h)
+		delay := (k.untilResume() + k.untilTurn(h.place.number)).Truncate(100 * time.Millisecond) // which saves a rung
+		wait := Wait{Delay: min(max(delay, 10*time.Millisecond), span.Max)}
+		if queue := k.backlogFor(h); queue != nil { // with a later due time it would count as early once it had expired
+			earlier, wait = queue.order.add(h), Wait{Delay: min(wait.Delay, q.backlogQueues.TTL), Backlog: queue.number}
+		}
 		decide = func(d *Delivery) error { return d.Delay(delivery.Blocked, nil, wait, d.Record) }
 	}
-	earlier := k.beginCopy(h)
 	q.scheduler.setAside(h, func(d *Delivery) error {
 		if earlier != nil {
 			<-earlier
 		}
 		return decide(d)
 	})
-}
-
-func (k *keyState) waitFor(h *held) Wait {
-	wait := Wait{Delay: min(max(k.untilResume()+k.untilTurn(h.place.number), 10*time.Millisecond), span.Max), Backlog: k.backlogFor(h)}
-	if wait.Backlog > 0 { // or else it would count as early once it had expired
-		wait.Delay = min(wait.Delay, k.sequencer.backlogQueues.TTL)
-	}
-	return wait
-}
-
-// beginCopy returns what h's copy must wait for, if anything. Copies are made side by side, and
-// must not stray further from their order than a backlog allows.
-func (k *keyState) beginCopy(h *held) (earlier <-chan struct{}) {
-	for len(k.copying) > 0 && isClosed(k.copying[0]) {
-		k.copying = k.copying[1:]
-	}
-	done := h.whenEnded()
-	if n := len(k.copying); n > 0 {
-		before, own, all := k.copying[n-1], done, make(chan struct{})
-		go func() {
-			<-before
-			<-own
-			close(all)
-		}()
-		done = all
-	}
-	k.copying = append(k.copying, done)
-	if atOnce := int(k.sequencer.backlogQueues.Beyond / 4); atOnce > 0 && len(k.copying) > atOnce {
-		return k.copying[len(k.copying)-1-atOnce]
-	}
-	return nil
 }
 
 // maySendAway is false once a delivery may be returning unticketed, which must not be overtaken.

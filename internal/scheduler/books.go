@@ -35,14 +35,15 @@ func (q *sequencer) load(records map[string][]byte) {
 			continue
 		}
 		k, book := q.state(key), ticket.NewBook()
-		if err := json.Unmarshal(record, book); err != nil || book.Next == 0 || uint64(len(book.Recent)) > book.Last {
+		if err := json.Unmarshal(record, book); err != nil || !book.Valid() {
 			k.reportLost(fmt.Errorf("its record in the order store cannot be read: %.80q", record))
 			q.unsaved[name] = k
 			delete(q.keys, key)
 			continue
 		}
 		for _, in := range book.Backlogs {
-			q.backlogs[in.Queue] = &backlogUse{key: k}
+			queue := q.backlogQueue(in.Queue)
+			queue.keys[k], queue.copies = struct{}{}, 1
 		}
 		if k.book = book; book.Open() {
 			q.blocked[k] = struct{}{}
@@ -129,7 +130,7 @@ func (q *sequencer) forgetClosed() {
 	for ; len(q.closed) > 0 && now.After(q.closed[0].until); q.closed[0], q.closed = (closedBook{}), q.closed[1:] {
 		switch k := q.closed[0].key; {
 		case k.book == nil || k.book.Open():
-		case now.Before(k.lostAt()) || k.current != nil || len(k.ticketed)+len(k.book.Backlogs) > 0:
+		case now.Before(later(k.expected, k.book.KeepUntil).Add(q.LostAfter)) || k.current != nil || len(k.ticketed) > 0:
 			q.bookClosed(k)
 		default:
 			k.book = nil

@@ -165,9 +165,7 @@ func (l *lease) renewAndReview() bool {
 		}
 		q.sendOverdueAway()
 		q.forgetClosed()
-		for _, use := range q.backlogs {
-			use.key.releaseBacklogs()
-		}
+		q.reviewBacklogs()
 	})
 	return true
 }

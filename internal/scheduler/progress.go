@@ -64,7 +64,7 @@ func (k *keyState) beforeCopy(h *held, c *pendingCopy) {
 		}
 	}
 	if c.keep == nil { // the copy may be back before it counts as stored
-		k.current = nil
+		k.current, k.firstFailed = nil, true
 		if !k.isNear(b.Next) {
 			k.sendAllAway()
 		}
@@ -144,7 +144,7 @@ func (k *keyState) progressed() {
 
 // moved notes when the first ticket's message can be expected.
 func (k *keyState) moved(resume time.Time) {
-	k.book.Resume, k.lowestSeen, k.overdueSince = resume, 0, time.Time{}
+	k.book.Resume, k.lowestSeen, k.overdueSince, k.firstFailed = resume, 0, time.Time{}, false
 	if k.expected = k.book.LastDue; resume.After(k.expected) {
 		k.expected = resume
 	}

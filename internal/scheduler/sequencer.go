@@ -34,7 +34,7 @@ type sequencer struct {
 	succeeded int
 
 	backlogQueues BacklogQueues
-	backlogs      map[int]*backlogUse // by queue
+	backlogs      map[int]*backlogQueue
 
 	// window is the most that the owner can have unacked.
 	window   int
@@ -66,8 +66,8 @@ type keyState struct {
 	lowestSeen uint64
 	// overdueSince is when a copy that was due after the first came before it.
 	overdueSince time.Time
-	// Each of copying is closed once a copy, and all those before it, have ended.
-	copying []chan struct{}
+	firstFailed  bool // and the key has not moved since
+	parking      copyOrder
 }
 
 // place is a delivery's in its key's order.
@@ -77,13 +77,13 @@ type place struct {
 	issued bool   // to this delivery, which came with none
 	// Its copy and its ack wait for these, if they are set.
 	saved, follows chan struct{}
-	backlog        *backlogUse // to which it is being copied
+	backlog        *backlogQueue // to which it is being copied
 }
 
 func newSequencer(s *scheduler, order *Order) *sequencer {
 	return &sequencer{
 		Order: order, scheduler: s, keys: map[string]*keyState{}, crowded: map[*keyState]struct{}{},
-		blocked: map[*keyState]struct{}{}, backlogs: map[int]*backlogUse{}, unsaved: map[string]*keyState{}, nextSave: make(chan struct{}),
+		blocked: map[*keyState]struct{}{}, backlogs: map[int]*backlogQueue{}, unsaved: map[string]*keyState{}, nextSave: make(chan struct{}),
 	}
 }
 

@@ -33,8 +33,11 @@ type Book struct {
 	// LastDue is when every copy that has been sent to wait is due.
 	LastDue time.Time `json:"last_due,omitzero"`
 	// Replay is the stamp of the last replay that has brought the first.
-	Replay   time.Time `json:"replay,omitzero"`
+	Replay time.Time `json:"replay,omitzero"`
+
 	Backlogs []Backlog `json:"backlogs,omitempty"`
+	// KeepUntil is when no second copy can be left in a backlog queue.
+	KeepUntil time.Time `json:"keep_until,omitzero"`
 
 	series string // of the tickets that this process issues
 }
@@ -48,6 +51,12 @@ type Run struct {
 
 // NewBook returns a closed book.
 func NewBook() *Book { return &Book{Next: 1} }
+
+// Valid reports whether a book that was read from a store can be used.
+func (b *Book) Valid() bool {
+	isBad := func(in Backlog) bool { return len(in.Tickets) == 0 }
+	return b.Next > 0 && uint64(len(b.Recent)) <= b.Last && !slices.ContainsFunc(b.Backlogs, isBad)
+}
 
 // Open reports whether some ticket has yet to have its turn. A nil book is closed.
 func (b *Book) Open() bool { return b != nil && b.Next <= b.Last }

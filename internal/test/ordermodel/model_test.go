@@ -158,7 +158,7 @@ func (w *world) settle() {
 	if w.forgets || w.vanishes { // a key that awaits a lost message finds out only from its next one
 		return
 	}
-	w.await("the store still has a book", 4*lostAfter, func() bool {
+	w.await("the store still has a book", 4*lostAfter+backlogTTL, func() bool {
 		records, _ := w.orders.Load(context.Background(), queueName)
 		for name := range records {
 			if strings.HasPrefix(name, "key:") {

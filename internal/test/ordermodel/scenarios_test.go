@@ -18,7 +18,7 @@ func scenario(t *testing.T, play func(w *world)) {
 	t.Parallel()
 	synctest.Test(t, func(t *testing.T) {
 		w := newWorld(t, 0)
-		w.setUp = setUp{slots: []int{1}, prefetches: []int{10}, withID: 1, network: ms, backlogsBeyond: 1000}
+		w.setUp = setUp{slots: []int{1}, prefetches: []int{10}, withID: 1, network: ms, backlogsBeyond: 16}
 		play(w)
 		w.finish()
 	})
@@ -225,7 +225,6 @@ func TestAKeyCatchesUpSoonAfterTheBrokerHasHeldItsFirst(t *testing.T) {
 func TestADeepKeysMessagesAreCopiedOnceHoweverOftenItsFirstFails(t *testing.T) {
 	scenario(t, func(w *world) {
 		const behind, snoozes = 400, 5
-		w.backlogsBeyond = 16
 		w.join(0)
 		last := w.send("a", 0, slices.Repeat([]error{retry.Snooze(3 * time.Second)}, snoozes)...)
 		for range behind {
