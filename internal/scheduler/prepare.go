@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -80,13 +81,17 @@ func (s *scheduler) prepareBatch() {
 	clear(s.fetched[:n])
 	s.preparing, s.fetched = batch, s.fetched[n:]
 	preparer, ahead := s.preparer, len(s.ready)+n > s.Concurrency-s.busy || s.limiter != nil
+	toCall := batch
+	if q := s.sequencer; q != nil && len(q.blocked) > 0 {
+		toCall = slices.DeleteFunc(slices.Clone(batch), q.isOfWaitingKey)
+	}
 	s.mu.Unlock()
 	if n == 0 {
 		return
 	}
 
 	deliveries, messages := make([]*Delivery, 0, n), make([]*message.Message, 0, n)
-	for _, h := range batch {
+	for _, h := range toCall {
 		if h.decode() {
 			deliveries, messages = append(deliveries, &h.Delivery), append(messages, h.decoded)
 		}

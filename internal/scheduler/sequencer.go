@@ -117,6 +117,13 @@ func (q *sequencer) admit(h *held) bool {
 	return !q.scheduler.admitRedelivery(call, h)
 }
 
+// isOfWaitingKey reports a delivery that should not be claimed ahead. It is likely to be sent
+// away, and if it is a duplicate of its key's first, its claim would have that put off each time.
+func (q *sequencer) isOfWaitingKey(h *held) bool {
+	k := q.keys[h.key]
+	return k != nil && k.book.Open() && k.awaitsRetry()
+}
+
 // admitDiverted does not leave a delivery that needs a copy to wait for a slot, as its queue
 // may drop it if it is returned a few more times. It reports false if an earlier one of its key is in line.
 func (s *scheduler) admitDiverted(h *held) bool {
