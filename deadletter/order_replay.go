@@ -100,7 +100,11 @@ func (r *keyReplay) wakeWaiting(ctx context.Context) error {
 			return err
 		}
 	}
-	return r.count(func(onProgress func(Progress)) (Progress, error) { return waiting.wakeSorted(ctx, keys, onProgress) })
+	err := r.count(func(onProgress func(Progress)) (Progress, error) { return r.wakeSorted(ctx, keys, onProgress) })
+	if err == nil { // the owner releases the rest
+		r.progress.Done = max(r.progress.Done, 1+r.key.Behind)
+	}
+	return err
 }
 
 // count adds a scan's progress to that of those before it.

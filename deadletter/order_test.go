@@ -2,6 +2,7 @@ package deadletter_test
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
 	"math/rand/v2"
@@ -19,6 +20,7 @@ import (
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/deadletter/pgtable"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/brake"
@@ -26,6 +28,7 @@ import (
 	"github.com/millpond-go/millpond/middleware/order"
 	"github.com/millpond-go/millpond/middleware/poison"
 	"github.com/millpond-go/millpond/middleware/retry"
+	"github.com/millpond-go/millpond/topology"
 )
 
 // accounts is an ordered service. A body "a.2" has the key "a".
@@ -331,4 +334,29 @@ func TestAQueueThatIsNotOrderedSaysSo(t *testing.T) {
 	_, err = client.Order("misspelt").Get(t.Context(), "a")
 	require.ErrorContains(t, err, `queue "misspelt"`)
 	require.NotErrorIs(t, err, deadletter.ErrNotOrdered)
+}
+
+func TestALookLeavesABacklogWhereItsOwnerFindsIt(t *testing.T) {
+	t.Parallel()
+	const count = 300
+	a, ctx := newAccounts(t, waitsAnHour, nil, "a.0"), t.Context()
+	a.Send(a.Queue, bodiesOf("a", count)...)
+	a.Await(delivery.Blocked, count-1)
+	url, backlog := a.config.AMQP.Connection.AmqpURI, topology.Scheme{}.Tier(a.Queue, layout.BacklogDelay(1), 0).Name
+	const inBacklog = count - 16
+	require.Equal(t, inBacklog, testenv.Depth(t, url, backlog))
+
+	withoutAPI, err := deadletter.Open(deadletter.Config{URL: url})
+	require.NoError(t, err)
+	defer withoutAPI.Close()
+	for _, filter := range []deadletter.Filter{{OrderKey: "a"}, {OrderKey: "a", Limit: 100}} {
+		n, err := withoutAPI.Waiting(a.Queue).Count(ctx, filter)
+		require.NoError(t, err)
+		assert.Equal(t, cmp.Or(filter.Limit, count), n)
+		assert.Equal(t, inBacklog, testenv.Depth(t, url, backlog))
+	}
+
+	a.mend()
+	done(t, count)(a.keys.Replay(ctx, "a", deadletter.KeyOptions{}))
+	a.awaitHandled(bodiesOf("a", count)...)
 }

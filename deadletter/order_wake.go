@@ -56,7 +56,7 @@ func (k *wokenKeys) goingNow(ctx context.Context, messages []Message) (places []
 func (k *wokenKeys) wakeFollowing(ctx context.Context) error {
 	moving, err := k.awaitChange(ctx, k.firsts)
 	if moving = slices.AppendSeq(moving, maps.Keys(k.moving)); len(moving) > 0 && err == nil {
-		_, err = k.client.Waiting(k.queue).wakeSorted(ctx, moving, nil)
+		_, err = k.wakeSorted(ctx, moving, nil)
 	}
 	if err != nil {
 		return fmt.Errorf("the messages behind their keys' first may wait until they are due: %w", err)

@@ -26,8 +26,11 @@ type Waiting struct {
 
 // Waiting returns the messages that wait to return to a work queue.
 func (c *Client) Waiting(queue string) *Waiting {
-	store := waitingStore{client: c, queue: queue}
-	return &Waiting{store: store, source: &Source{client: c, owner: queue, store: store}}
+	return newWaiting(waitingStore{client: c, queue: queue})
+}
+
+func newWaiting(store waitingStore) *Waiting {
+	return &Waiting{store: store, source: &Source{client: store.client, owner: store.queue, store: store}}
 }
 
 // WaitingMessage is a message that waits. Its Reason is its last error, and Parked is zero.

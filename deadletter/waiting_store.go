@@ -12,6 +12,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/header"
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/internal/wire"
@@ -21,8 +22,9 @@ import (
 // waitingStore lets a [Source] scan a work queue's tiers and rungs. It has no other method of a [Store].
 type waitingStore struct {
 	Store
-	client *Client
-	queue  string
+	client        *Client
+	queue         string
+	skipsBacklogs bool
 }
 
 // read matches a message by the time of its last failure, and returns it with its due time in Parked.
@@ -85,6 +87,7 @@ func (w waitingStore) withQueues(ctx context.Context, use func(*amqp091.Connecti
 		}
 	}
 	slices.Reverse(found.rungs)
+	found.tiers = slices.DeleteFunc(found.tiers, func(tier Tier) bool { return w.skipsBacklogs && layout.IsBacklog(tier.Delay) })
 	return cmp.Or(use(conn, slices.Concat(found.tiers, found.rungs)), sweepErr)
 }
 

@@ -20,13 +20,12 @@ func (c *channel) BacklogQueues() scheduler.BacklogQueues {
 }
 
 // Release has a channel of its own, whose closing returns to the front whatever it could not move.
-func (c *channel) Release(ctx context.Context, queue, count int) ([]delivery.Record, error) {
+func (c *channel) Release(ctx context.Context, queue, count int) (records []delivery.Record, isEmpty bool, err error) {
 	name := c.client.config.Scheme.Tier(c.queue.name, layout.BacklogDelay(queue), 0).Name
-	var records []delivery.Record
-	err := link.OnChannel(c.conn, func(ch *amqp091.Channel) error {
+	err = link.OnChannel(c.conn, func(ch *amqp091.Channel) (err error) {
 		var copies []outgoing
 		var last uint64
-		err := quorum.Take(ch, name, "millpond-backlog", count, func(d amqp091.Delivery) {
+		isEmpty, err = quorum.Take(ch, name, "millpond-backlog", count, func(d amqp091.Delivery) {
 			last, records = d.DeliveryTag, append(records, delivery.ReadRecord(wire.Lookup(d.Headers)))
 			original := wire.Original(d, c.queue.name)
 			copies = append(copies, outgoing{Message: confirm.Message{RoutingKey: c.queue.name, Publishing: wire.Woken(d, original.Exchange, original.RoutingKey)}})
@@ -43,9 +42,9 @@ func (c *channel) Release(ctx context.Context, queue, count int) ([]delivery.Rec
 		return ackUpTo(ch, last)
 	})
 	if link.HasCode(err, amqp091.NotFound) || link.HasCode(err, amqp091.AccessRefused) { // so its copies went down the ladder
-		return nil, nil
+		return nil, true, nil
 	}
-	return records, err
+	return records, isEmpty, err
 }
 
 func ackUpTo(ch *amqp091.Channel, tag uint64) error {

@@ -18,13 +18,14 @@ const (
 var ErrStalled = errors.New("is not answering, so what it holds is unknown")
 
 // Take passes count unacked messages of a delay queue to add, or fewer if it runs dry. It leaves no consumer.
-func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) error {
+// It reports whether the queue ran dry with no other reader, who might hold messages and put them back.
+func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) (isEmpty bool, err error) {
 	if err := ch.Qos(count, 0, false); err != nil {
-		return err
+		return false, err
 	}
 	deliveries, err := ch.Consume(queue, tag, false, false, false, false, nil)
 	if err != nil {
-		return err
+		return false, err
 	}
 	// A steady trickle must not keep the batch open, so the checks do not wait for quiet.
 	check := time.NewTimer(dryCheck)
@@ -33,28 +34,29 @@ func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.De
 		select {
 		case d, open := <-deliveries:
 			if !open {
-				return errors.New("the queue was deleted, or the connection was lost")
+				return false, errors.New("the queue was deleted, or the connection was lost")
 			}
 			add(d)
 			count, heard = count-1, time.Now()
 		case <-check.C:
 			if time.Since(heard) > stalledAfter {
-				return fmt.Errorf("it %w", ErrStalled)
+				return false, fmt.Errorf("it %w", ErrStalled)
 			}
 			q, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
 			if err != nil {
-				return err
+				return false, err
 			}
 			// A real answer counts our consumer. One more check lets what was sent before it arrive.
 			dry, emptied = emptied, q.Messages == 0 && q.Consumers > 0
+			isEmpty = dry && emptied && q.Consumers == 1 // a cancelled one counts while it holds messages
 			check.Reset(dryCheck)
 		}
 	}
 	if err := ch.Cancel(tag, false); err != nil {
-		return err
+		return false, err
 	}
 	for d := range deliveries {
 		add(d)
 	}
-	return nil
+	return isEmpty, nil
 }

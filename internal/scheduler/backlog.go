@@ -23,8 +23,8 @@ const (
 type Backlogger interface {
 	BacklogQueues() BacklogQueues
 	// Release moves up to count messages from the front of a backlog queue to the work queue, and
-	// returns their records. It returns fewer only if the queue is empty.
-	Release(ctx context.Context, queue, count int) ([]delivery.Record, error)
+	// returns their records. isEmpty says that it found no more, and that nobody else holds any.
+	Release(ctx context.Context, queue, count int) (records []delivery.Record, isEmpty bool, err error)
 }
 
 // BacklogQueues describes those of one work queue, which are numbered from 1.
@@ -177,7 +177,7 @@ func (q *sequencer) release(queue *backlogQueue, count int) {
 	}
 	queue.releasing = true
 	go func() {
-		records, err := session.channel.(Backlogger).Release(session.ctx, queue.number, count)
+		records, isEmpty, err := session.channel.(Backlogger).Release(session.ctx, queue.number, count)
 		if err != nil && session.ctx.Err() == nil {
 			s.sub.Log().Warn("cannot release the messages that wait behind their keys' first; trying again", "error", err)
 		}
@@ -185,7 +185,7 @@ func (q *sequencer) release(queue *backlogQueue, count int) {
 			if queue.releasing = false; err != nil || s.sequencer != q {
 				return
 			}
-			q.released(queue, records, len(records) < count && before.copying == 0 && queue.copies == before.copies)
+			q.released(queue, records, isEmpty && before.copying == 0 && queue.copies == before.copies)
 			for k := range queue.keys {
 				if queue.releasing || len(records) < count {
 					break

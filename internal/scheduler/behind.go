@@ -52,8 +52,12 @@ func (k *keyState) untilTurn(number uint64) time.Duration {
 // isNear reports whether the message with this number, which it may not have yet, should wait in memory.
 func (k *keyState) isNear(number uint64) bool {
 	s, b := k.sequencer.scheduler, k.book
+	maxMissing := maxAwaitingAck
+	if s.Prefetch > 0 { // each that fills such a window costs a new consumer
+		maxMissing = min(maxMissing, 16*s.Prefetch)
+	}
 	switch {
-	case b.Parked || number-b.Next >= uint64(len(k.ticketed)+maxAwaitingAck): // too many before it are missing
+	case b.Parked || number-b.Next >= uint64(len(k.ticketed)+maxMissing):
 		return false
 	case k.current != nil:
 		return true

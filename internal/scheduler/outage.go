@@ -21,8 +21,21 @@ type outage struct {
 // StoreDown begins an outage, unless one has begun.
 func (s *Subscription) StoreDown(cause error) { s.beginOutage(&s.outage, cause) }
 
+// AwaitStore postpones a call that its store has failed. One that began in the last outage begins no new one.
+func (d *Delivery) AwaitStore(cause error) error {
+	if ended := d.Subscription.outageEnded.Load(); ended == nil || !d.started.Before(*ended) {
+		d.Subscription.StoreDown(cause)
+	}
+	return d.Postpone(cause)
+}
+
 // StoreUp ends any outage.
-func (s *Subscription) StoreUp() { s.endOutage(&s.outage) }
+func (s *Subscription) StoreUp() {
+	if s.outage.Load() != nil {
+		s.outageEnded.Store(new(time.Now()))
+		s.endOutage(&s.outage)
+	}
+}
 
 func (s *Subscription) beginOutage(current *atomic.Pointer[outage], cause error) {
 	if now := time.Now(); current.CompareAndSwap(nil, &outage{cause, now}) {

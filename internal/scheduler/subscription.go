@@ -38,6 +38,7 @@ type Subscription struct {
 	steps       atomic.Value // []*step, outermost first
 	wholePolicy atomic.Pointer[message.HandlerMiddleware]
 	outage      atomic.Pointer[outage]
+	outageEnded atomic.Pointer[time.Time]
 	orderOutage atomic.Pointer[outage]
 	limitOutage atomic.Pointer[outage]
 	limit       atomic.Pointer[Limit]

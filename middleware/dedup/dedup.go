@@ -85,8 +85,7 @@ func (dd *deduplicator) handle(d *scheduler.Delivery, next message.HandlerFunc, 
 		if d.Prepared == nil {
 			d.Prepared = c // the claim may have landed, so the next try must be the same owner's
 		}
-		d.Subscription.StoreDown(err)
-		return nil, d.Postpone(err)
+		return nil, d.AwaitStore(err)
 	}
 	if asks { // an answer from before an outage does not end it
 		d.Subscription.StoreUp()

@@ -71,8 +71,7 @@ func (dd *deduplicator) withInbox(d *scheduler.Delivery, key string, next messag
 // waitForInbox is for a message whose transaction failed through no fault of its own.
 func waitForInbox(d *scheduler.Delivery, err error, called bool) error {
 	if errors.Is(err, ErrUnavailable) && !called {
-		d.Subscription.StoreDown(err)
-		return d.Postpone(err)
+		return d.AwaitStore(err)
 	}
 	d.Subscription.StoreUp()
 	return d.PutOff(err)

@@ -261,9 +261,7 @@ func TestAStoreOutageLosesNothingParksNothingAndSpendsNoRetry(t *testing.T) {
 	require.Eventually(t, func() bool { return testenv.Depth(t, s.amqpURL, s.orders) >= messages-16 }, patience, poll)
 	require.EqualValues(t, 1, calls.Load())
 	proxy.Restore()
-	require.Eventually(t, func() bool { return s.tally()[delivery.Handled] == 1+messages }, patience, poll)
-	pauses := s.tally()[delivery.Paused] // a call that began in the outage can fail after its end
-	s.await(tally{delivery.Handled: 1 + messages, delivery.Paused: pauses, delivery.Resumed: pauses})
+	s.await(tally{delivery.Handled: 1 + messages, delivery.Paused: 1, delivery.Resumed: 1})
 }
 
 func TestTwoEqualOutputsOfOneRunStayDistinct(t *testing.T) {

@@ -279,7 +279,33 @@ func TestAKeyThatWaitsAnHourCostsFewCopiesOfEachMessageForEachRetry(t *testing.T
 		s.send(keyed(3000, "a")...)
 		time.Sleep(2*time.Hour + 5*time.Second)
 		assert.Equal(t, keyed(3000, "a"), j.of("a"))
-		assert.LessOrEqual(t, len(s.of(delivery.Blocked)), 2*2*2999)
+		assert.LessOrEqual(t, len(s.of(delivery.Blocked)), 2*2999)
+	})
+}
+
+func TestManyKeysWithBacklogsDrainInOrderThroughAHandOverAndAFailureHalfway(t *testing.T) {
+	eachTransport(t, func(t *testing.T, open transport) {
+		const each = 60
+		keys := strings.Split("a b c d e f g h i j k l", " ")
+		s := newService(t, open, ordered(slices.Repeat([]time.Duration{time.Second}, 100)...))
+		var mended atomic.Bool
+		j := &journal{t: t, fail: func(msg *message.Message) error {
+			if !mended.Load() || msg.UUID == "c.30" && retry.Count(msg.Context()) == 0 {
+				return errBoom
+			}
+			return nil
+		}}
+		first := s.handle(millpond.SubscriberConfig{Concurrency: 4}, j.handle)
+		s.send(keyed(each, keys...)...)
+		s.await(delivery.Blocked, (each-1)*len(keys))
+		s.handle(millpond.SubscriberConfig{Concurrency: 4}, j.handle)
+		require.NoError(t, first.Close())
+		mended.Store(true)
+		for _, key := range keys {
+			s.until(func() bool { return len(j.of(key)) >= each })
+			assert.Equal(t, keyed(each, key), j.of(key))
+		}
+		assert.Empty(t, s.of(delivery.OrderLost))
 	})
 }
 

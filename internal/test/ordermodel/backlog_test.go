@@ -31,7 +31,7 @@ func (w *world) addToBacklog(queue int, s stored) {
 }
 
 // Release may publish its copies and then fail to remove the originals.
-func (c *channel) Release(_ context.Context, queue, count int) (records []delivery.Record, err error) {
+func (c *channel) Release(_ context.Context, queue, count int) (records []delivery.Record, isEmpty bool, err error) {
 	c.step("releasing")
 	failed := false
 	err = c.call(func() {
@@ -50,7 +50,7 @@ func (c *channel) Release(_ context.Context, queue, count int) (records []delive
 	})
 	c.step("released")
 	if failed {
-		return nil, errCut
+		return nil, false, errCut
 	}
-	return records, err
+	return records, len(records) < count, err
 }
