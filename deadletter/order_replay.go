@@ -87,7 +87,7 @@ func (r *keyReplay) replayParked(ctx context.Context) error {
 
 // wakeWaiting wakes a first that waits before the rest, which would otherwise go back to wait for it.
 func (r *keyReplay) wakeWaiting(ctx context.Context) error {
-	waiting, keys := r.client.Waiting(r.queue), []string{r.key.Key}
+	waiting, keys := r.outsideBacklogs(), []string{r.key.Key}
 	if !r.key.Due.IsZero() {
 		err := r.count(func(onProgress func(Progress)) (Progress, error) {
 			all := func(_ context.Context, matches []Message) []int { return indexes(matches) }
@@ -127,7 +127,7 @@ func (o *Order) findFirst(ctx context.Context, key BlockedKey, parking WaitingOp
 	if n > 0 || err != nil && !errors.Is(err, topology.ErrMissing) {
 		return err
 	}
-	if waiting, err := o.client.Waiting(o.queue).park(ctx, key.firstOnly(), parking); waiting.Matched > 0 || err != nil {
+	if waiting, err := o.outsideBacklogs().park(ctx, key.firstOnly(), parking); waiting.Matched > 0 || err != nil {
 		return err
 	}
 	where := "It may be running, in the work queue or about to return, so try again"

@@ -360,3 +360,14 @@ func TestALookLeavesABacklogWhereItsOwnerFindsIt(t *testing.T) {
 	done(t, count)(a.keys.Replay(ctx, "a", deadletter.KeyOptions{}))
 	a.awaitHandled(bodiesOf("a", count)...)
 }
+
+func TestAPurgeOfAKeyRunsNoneOfItsBacklog(t *testing.T) {
+	t.Parallel()
+	const count = 200
+	a := newAccounts(t, waitsAnHour, nil, "a.0")
+	a.Send(a.Queue, bodiesOf("a", count)...)
+	a.Await(delivery.Blocked, count-1)
+	done(t, count)(a.client.Waiting(a.Queue).Purge(t.Context(), deadletter.Filter{OrderKey: "a"}, deadletter.WaitingOptions{}))
+	a.Send(a.Queue, "a.new")
+	a.awaitHandled("a.new")
+}

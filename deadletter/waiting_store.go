@@ -50,6 +50,15 @@ func (w waitingStore) read(d amqp091.Delivery, filter *Filter) (m Message, match
 // Scan implements [Store].
 func (w waitingStore) Scan(ctx context.Context, scan Scan) error {
 	return w.withQueues(ctx, func(conn *amqp091.Connection, queues []Tier) error {
+		// An owner releases a key's backlog once the messages before it have been purged or woken.
+		// And a look that ends early would leave a backlog's first messages at its back.
+		isBacklog := func(queue Tier) bool { return layout.IsBacklog(queue.Delay) }
+		backlogs := slices.DeleteFunc(slices.Clone(queues), func(queue Tier) bool { return !isBacklog(queue) || w.skipsBacklogs })
+		if queues = slices.DeleteFunc(queues, isBacklog); scan.Removes {
+			queues = slices.Concat(backlogs, queues)
+		} else {
+			queues = slices.Concat(queues, backlogs)
+		}
 		s := waitingScan{Scan: scan, conn: conn, mover: newMover(w.client, conn), began: time.Now(), total: sumOf(queues)}
 		return s.run(ctx, queues)
 	})
@@ -87,7 +96,6 @@ func (w waitingStore) withQueues(ctx context.Context, use func(*amqp091.Connecti
 		}
 	}
 	slices.Reverse(found.rungs)
-	found.tiers = slices.DeleteFunc(found.tiers, func(tier Tier) bool { return w.skipsBacklogs && layout.IsBacklog(tier.Delay) })
 	return cmp.Or(use(conn, slices.Concat(found.tiers, found.rungs)), sweepErr)
 }
 

@@ -21,14 +21,18 @@ func waitingTicketOf(m *Message) waitingTicket {
 	return waitingTicket{m.OrderKey, m.ticket, wire.Text(m.stored.Headers[header.Due])}
 }
 
+// outsideBacklogs is the waiting messages that the owner does not release by itself.
+func (o *Order) outsideBacklogs() *Waiting {
+	return newWaiting(waitingStore{client: o.client, queue: o.queue, skipsBacklogs: true})
+}
+
 // wakeSorted wakes the messages of some keys in the order of their tickets. They lie in several
-// rungs, and the owner would send those that came far ahead of their turn back to wait. It leaves those
-// in backlog queues, which the owner releases as their key moves.
+// rungs, and the owner would send those that came far ahead of their turn back to wait.
 //
 // So one scan reads them and another removes them. An original that comes due in between, or that
 // a crash leaves, has the same ticket as its copy, and the owner knows it for a duplicate.
 func (o *Order) wakeSorted(ctx context.Context, keys []string, onProgress func(Progress)) (Progress, error) {
-	w := newWaiting(waitingStore{client: o.client, queue: o.queue, skipsBacklogs: true})
+	w := o.outsideBacklogs()
 	slices.Sort(keys)
 	ofKeys := Filter{where: func(m *Message) bool {
 		_, found := slices.BinarySearch(keys, m.OrderKey)

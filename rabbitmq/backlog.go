@@ -1,8 +1,10 @@
 package rabbitmq
 
 import (
+	"cmp"
 	"context"
 	"errors"
+	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
@@ -13,43 +15,81 @@ import (
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/topology"
 )
 
+func (q *workQueue) toBacklog(wait scheduler.Wait, p amqp091.Publishing) outgoing {
+	out := q.toTier(layout.BacklogDelay(wait.Backlog), p)
+	out.fallback = func(refusal error) outgoing {
+		q.noteBacklogRefusal(refusal)
+		out, _ := q.client.downLadder(wait.Delay, topology.Destination{RoutingKey: q.name}, p) // the delay is known to be in range
+		return out
+	}
+	return out
+}
+
+func (q *workQueue) noteBacklogRefusal(refusal error) {
+	q.mu.Lock()
+	defer q.mu.Unlock()
+	if q.backlogRefused.IsZero() {
+		q.client.config.Logger.Warn("cannot use a backlog queue; a blocked key's messages wait in the ladder, and many of them drain slowly", "queue", q.name, "error", refusal)
+	}
+	q.backlogRefused = time.Now()
+}
+
 func (c *channel) BacklogQueues() scheduler.BacklogQueues {
-	return scheduler.BacklogQueues{Count: layout.BacklogQueues, Beyond: 16, TTL: layout.BacklogTTL}
+	c.queue.mu.Lock()
+	defer c.queue.mu.Unlock()
+	queues := scheduler.BacklogQueues{Count: layout.BacklogQueues, Beyond: 16, TTL: layout.BacklogTTL}
+	if time.Since(c.queue.backlogRefused) < doWithoutFor {
+		queues.Count = 0
+	}
+	return queues
+}
+
+func (c *channel) backlogQueue(number int) topology.Queue {
+	return c.client.config.Scheme.Tier(c.queue.name, layout.BacklogDelay(number), 0)
+}
+
+func (c *channel) KeepBacklog(number int) {
+	queue := c.backlogQueue(number)
+	c.client.policies.keeper.Add(queue)
+	go func() { _, _ = c.client.declarer.queues(c.closed, time.Time{}, queue) }() // the keeper renews only what has been declared
 }
 
 // Release has a channel of its own, whose closing returns to the front whatever it could not move.
-func (c *channel) Release(ctx context.Context, queue, count int) (records []delivery.Record, isEmpty bool, err error) {
-	name := c.client.config.Scheme.Tier(c.queue.name, layout.BacklogDelay(queue), 0).Name
+func (c *channel) Release(ctx context.Context, number, count int) (records []delivery.Record, isEmpty bool, err error) {
+	queue := c.backlogQueue(number)
 	err = link.OnChannel(c.conn, func(ch *amqp091.Channel) (err error) {
-		var copies []outgoing
-		var last uint64
-		isEmpty, err = quorum.Take(ch, name, "millpond-backlog", count, func(d amqp091.Delivery) {
-			last, records = d.DeliveryTag, append(records, delivery.ReadRecord(wire.Lookup(d.Headers)))
-			original := wire.Original(d, c.queue.name)
-			copies = append(copies, outgoing{Message: confirm.Message{RoutingKey: c.queue.name, Publishing: wire.Woken(d, original.Exchange, original.RoutingKey)}})
-		})
-		if err != nil || len(copies) == 0 {
+		var taken []amqp091.Delivery
+		if isEmpty, err = quorum.Take(ch, queue.Name, "millpond-backlog", count, func(d amqp091.Delivery) { taken = append(taken, d) }); err != nil {
 			return err
 		}
-		errs := c.client.store(ctx, copies...)
-		for i, err := range errs {
-			if err != nil { // a full queue would otherwise get the same ones at each try
-				return errors.Join(err, ackUpTo(ch, last-uint64(len(errs)-i)))
+		copies := make([]outgoing, len(taken))
+		for i, d := range taken {
+			original := wire.Original(d, c.queue.name)
+			copies[i].Message = confirm.Message{RoutingKey: c.queue.name, Publishing: wire.Woken(d, original.Exchange, original.RoutingKey)}
+		}
+		failures := c.client.store(ctx, copies...)
+		allMoved := cmp.Or(failures...) == nil
+		for i, d := range taken {
+			if err = cmp.Or(err, failures[i]); failures[i] != nil {
+				continue
+			}
+			if records = append(records, delivery.ReadRecord(wire.Lookup(d.Headers))); !allMoved || i == len(taken)-1 {
+				err = cmp.Or(err, d.Ack(allMoved))
 			}
 		}
-		return ackUpTo(ch, last)
+		return err
 	})
-	if link.HasCode(err, amqp091.NotFound) || link.HasCode(err, amqp091.AccessRefused) { // so its copies went down the ladder
+	if link.HasCode(err, amqp091.AccessRefused) {
+		c.queue.noteBacklogRefusal(err)
+		if missing := topology.Exists(c.conn, topology.Plan{Queues: []topology.Queue{queue}}); errors.Is(missing, topology.ErrMissing) {
+			return nil, true, nil
+		}
+	}
+	if link.HasCode(err, amqp091.NotFound) {
 		return nil, true, nil
 	}
 	return records, isEmpty, err
-}
-
-func ackUpTo(ch *amqp091.Channel, tag uint64) error {
-	if tag == 0 { // which would mean all
-		return nil
-	}
-	return ch.Ack(tag, true)
 }

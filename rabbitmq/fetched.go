@@ -37,7 +37,7 @@ func hasExpired(d *amqp091.Delivery) bool { return d.Headers["x-death"] != nil }
 
 func sourceOf(d *amqp091.Delivery, queue string) scheduler.Source {
 	source := scheduler.Resume(queue, wire.Lookup(d.Headers))
-	source.Redelivered, source.Fingerprint = d.Redelivered, fingerprint(d)
+	source.Redelivered, source.HasPriority, source.Fingerprint = d.Redelivered, d.Priority > 0, fingerprint(d)
 	return source
 }
 

@@ -16,8 +16,8 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
-// After the broker refuses a work queue a rung, its retries use the shared ones for this long.
-const sharedRungsFor = time.Minute
+// After the broker refuses a work queue a rung or a backlog queue, it does without them for this long.
+const doWithoutFor = time.Minute
 
 // workQueue is a queue that a handler reads, and the queues that serve it.
 type workQueue struct {
@@ -32,6 +32,8 @@ type workQueue struct {
 	expiring map[string]struct{}
 	// rungsRefused is when the broker last refused to declare a rung of its own.
 	rungsRefused time.Time
+	// backlogRefused is the same of a backlog queue, or of reading one.
+	backlogRefused time.Time
 }
 
 func (c *Client) newWorkQueue(params amqp.BuildTopologyParams, config amqp.Config) *workQueue {
@@ -90,19 +92,13 @@ func (q *workQueue) prepare(ctx context.Context, since time.Time) error {
 
 // toWait addresses a copy that is to come back after wait.
 func (q *workQueue) toWait(wait scheduler.Wait, p amqp091.Publishing) (outgoing, error) {
-	c := q.client
 	switch {
 	case q.ephemeral():
 		return q.toExpiringTier(wait, p), nil
 	case wait.Listed:
 		return q.toTier(wait.Delay, p), nil
-	case wait.Backlog > 0 && p.Priority == 0: // one with a priority would overtake the others there
-		out := q.toTier(layout.BacklogDelay(wait.Backlog), p)
-		out.fallback = func(error) outgoing {
-			out, _ := c.downLadder(wait.Delay, topology.Destination{RoutingKey: q.name}, p) // the delay is known to be in range
-			return out
-		}
-		return out, nil
+	case wait.Backlog > 0:
+		return q.toBacklog(wait, p), nil
 	}
 	return q.toRungs(wait.Delay, p)
 }
@@ -124,7 +120,7 @@ func (q *workQueue) toRungs(delay time.Duration, p amqp091.Publishing) (outgoing
 	q.mu.Lock()
 	refused := q.rungsRefused
 	q.mu.Unlock()
-	if time.Since(refused) < sharedRungsFor {
+	if time.Since(refused) < doWithoutFor {
 		return shared()
 	}
 	route, err := layout.Of(c.config.Scheme).RetryRoute(delay, p.Priority, q.name)

@@ -45,7 +45,7 @@ func Settings(config amqp.Config, concurrency, prefetch int, drainTimeout time.D
 	}
 	s := scheduler.Settings{
 		Concurrency: max(concurrency, 1), Prefetch: prefetch, DrainTimeout: cmp.Or(drainTimeout, defaultDrainTimeout),
-		DropNacked: config.Consume.NoRequeueOnNack, ExactPrefetch: prefetch > 0,
+		DropNacked: config.Consume.NoRequeueOnNack, ExactPrefetch: prefetch > 0, Quorum: config.Queue.Arguments["x-queue-type"] == "quorum",
 	}
 	if config.Queue.Arguments["x-max-priority"] != nil {
 		s.Unordered = fmt.Errorf("%w on a priority queue, where messages overtake each other; remove x-max-priority, or Order", scheduler.ErrNoOrder)

@@ -4,7 +4,9 @@ import (
 	"fmt"
 	"maps"
 	"slices"
+	"time"
 
+	"github.com/millpond-go/millpond/internal/layout"
 	"github.com/millpond-go/millpond/internal/management"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -24,7 +26,7 @@ var harms = map[string]func(definition, arguments map[string]any) string{
 		switch delay, waits := management.Number(arguments, "x-message-ttl"); {
 		case !waits:
 			return "deletes parked messages"
-		case ttl < delay:
+		case ttl < delay && !layout.IsBacklog(time.Duration(delay)*time.Millisecond): // whose TTL is no delay that anyone asked for
 			return "cuts delays short"
 		}
 		return ""

@@ -13,17 +13,16 @@ import (
 // a key's next few wait there. The rest wait in a backlog queue, which keeps their order, and from
 // which the owner releases them as the key moves. Keys that are due at about the same time may share one.
 
-const (
-	maxBacklogsOfKey = 4
-	// The keys have between this many and twice this many released and not yet handled.
-	releasedAhead = 500
-)
+const maxBacklogsOfKey = 4
 
 // Backlogger is a [Channel] whose work queue can have backlog queues.
 type Backlogger interface {
+	// BacklogQueues does not block. Its Count is zero while they cannot be used.
 	BacklogQueues() BacklogQueues
+	// KeepBacklog keeps a queue that an earlier owner has filled from expiring. It does not block.
+	KeepBacklog(queue int)
 	// Release moves up to count messages from the front of a backlog queue to the work queue, and
-	// returns their records. isEmpty says that it found no more, and that nobody else holds any.
+	// returns their records, even with an error. isEmpty says that it found no more, and that nobody else holds any.
 	Release(ctx context.Context, queue, count int) (records []delivery.Record, isEmpty bool, err error)
 }
 
@@ -40,9 +39,45 @@ type backlogQueue struct {
 	number    int
 	keys      map[*keyState]struct{}
 	releasing bool
-	// copying counts the deliveries whose copies may be on their way to it, and copies all that have been.
-	copying, copies int
-	order           copyOrder
+	used      bool // since it was last found empty
+	largest   int  // of the bodies since then
+	order     copyOrder
+}
+
+// backlogCopies tells whether a key's copies may have reached a backlog queue after it was found empty.
+type backlogCopies struct {
+	onTheirWay int
+	lastEnded  time.Time
+}
+
+// adoptBacklogs begins a session with the backlog queues that the books name. If the store may
+// have lost a book, any of them may hold its messages.
+func (q *sequencer) adoptBacklogs(channel Backlogger) {
+	q.backlogQueues = channel.BacklogQueues()
+	for number := 1; number <= q.backlogQueues.Count; number++ {
+		queue := q.backlogQueue(number)
+		if queue.used = queue.used || q.mayLackBooks; len(queue.keys) > 0 {
+			channel.KeepBacklog(number)
+		}
+	}
+	q.mayLackBooks = false
+}
+
+func (q *sequencer) enterBacklog(k *keyState, in ticket.Backlog) *backlogQueue {
+	queue := q.backlogQueue(in.Queue)
+	queue.keys[k], queue.used, queue.largest = struct{}{}, true, max(queue.largest, in.Largest)
+	return queue
+}
+
+// leftBacklog follows the arrival of a ticket, which may have expired or been woken.
+func (k *keyState) leftBacklog(h *held) {
+	n := h.place.number
+	k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers {
+		if queue := k.sequencer.backlogs[in.Queue]; queue.releasing && in.Tickets.Has(n) {
+			h.place.leaving = queue
+		}
+		return in.Tickets.Without(n, n)
+	})
 }
 
 func (q *sequencer) backlogQueue(number int) *backlogQueue {
@@ -59,31 +94,35 @@ func (k *keyState) backlogFor(h *held) *backlogQueue {
 	if !h.place.issued && !k.awaitsRetry() { // it may have just been released
 		beyond = 2 * releasedAhead
 	}
-	if n < b.Next+beyond {
+	if n < b.Next+beyond || h.HasPriority || q.backlogQueues.Count == 0 { // with a priority it would overtake the others there
 		return nil
 	}
-	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool { return n+maxDisorder > in.Tickets.Highest() && !in.Tickets.Has(n) })
+	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool {
+		return n+maxDisorder > in.Tickets.Highest() && !in.Tickets.Has(n) && !h.place.leaving.isReleasing(in.Queue)
+	})
 	if i < 0 {
-		queue := k.chooseBacklogQueue()
+		queue := k.chooseBacklogQueue(h)
 		if queue == nil {
 			return nil
 		}
-		queue.keys[k] = struct{}{}
 		i, b.Backlogs = len(b.Backlogs), append(b.Backlogs, ticket.Backlog{Queue: queue.number})
 	}
 	in := &b.Backlogs[i]
 	in.Tickets, in.Largest, in.Expires = in.Tickets.With(n), max(in.Largest, h.size), time.Now().Add(q.backlogQueues.TTL)
 	b.KeepUntil = in.Expires
-	queue := q.backlogs[in.Queue]
-	queue.copying++
-	queue.copies++
-	h.place.backlog = queue
-	return queue
+	h.place.toBacklog = true
+	k.backlogCopies.onTheirWay++
+	return q.enterBacklog(k, *in)
+}
+
+// isReleasing takes a nil queue too. The end of that release would strike off a ticket that had gone back in.
+func (queue *backlogQueue) isReleasing(number int) bool {
+	return queue != nil && queue.number == number && queue.releasing
 }
 
 // chooseBacklogQueue keeps half of them for keys that cannot share. To release one key's messages
 // is to release those of the others that lie before them, which must then be copied again.
-func (k *keyState) chooseBacklogQueue() *backlogQueue {
+func (k *keyState) chooseBacklogQueue(h *held) *backlogQueue {
 	q, wait := k.sequencer, max(0, time.Until(k.book.Resume))
 	if len(k.book.Backlogs) >= maxBacklogsOfKey {
 		return nil
@@ -92,11 +131,11 @@ func (k *keyState) chooseBacklogQueue() *backlogQueue {
 	var shared *backlogQueue
 	for number := 1; number <= q.backlogQueues.Count; number++ {
 		queue := q.backlogQueue(number)
+		if _, isIn := queue.keys[k]; isIn || h.place.leaving.isReleasing(number) {
+			continue
+		}
 		if len(queue.keys) == 0 {
 			free = append(free, queue)
-		}
-		if _, isIn := queue.keys[k]; isIn {
-			continue
 		}
 		for other := range queue.keys { // any one stands for all
 			isAlike := (max(0, time.Until(other.book.Resume)) - wait).Abs() <= max(nearTurn, wait/8)
@@ -114,111 +153,3 @@ func (k *keyState) chooseBacklogQueue() *backlogQueue {
 
 // awaitsRetry reports that the key's first has failed, and the key has not moved since.
 func (k *keyState) awaitsRetry() bool { return k.firstFailed || time.Until(k.book.Resume) > nearResume }
-
-// toRelease is how many messages should leave a backlog's queue now, for its key's sake.
-func (k *keyState) toRelease(in ticket.Backlog) int {
-	q, b, now := k.sequencer, k.book, time.Now()
-	keys := 0
-	for _, queue := range q.backlogs {
-		keys += len(queue.keys)
-	}
-	ahead := max(q.backlogQueues.Beyond/2, uint64(min(releasedAhead/keys, int(nearTurn/2/(q.scheduler.pace.successTime+1)))))
-	switch {
-	case b.Parked, now.After(in.Expires):
-		return 2 * releasedAhead
-	case k.current == nil && now.After(k.lostAt()) && now.Sub(q.heldUp) > catchUpFor: // only one that comes can show that the first is lost
-		return 1
-	case in.Tickets.Lowest() >= b.Next+ahead || k.awaitsRetry() && in.Tickets.Lowest() > b.Next:
-		return 0
-	}
-	return min(2*releasedAhead, max(int(ahead), in.Tickets.CountBelow(b.Next+2*ahead))*len(q.backlogs[in.Queue].keys))
-}
-
-// releaseBacklogs starts whatever release the key's progress calls for.
-func (k *keyState) releaseBacklogs() {
-	if len(k.book.Backlogs) == 0 {
-		return
-	}
-	k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers { return in.Tickets.Without(0, k.book.Next-1) })
-	for _, in := range k.book.Backlogs {
-		if queue := k.sequencer.backlogs[in.Queue]; !queue.releasing {
-			k.sequencer.release(queue, min(k.toRelease(in), 1+maxBytesAhead/(in.Largest+1)))
-		}
-	}
-}
-
-func (k *keyState) dropFromBacklogs(left func(ticket.Backlog) ticket.Numbers) {
-	b := k.book
-	for i, in := range b.Backlogs {
-		if b.Backlogs[i].Tickets = left(in); len(b.Backlogs[i].Tickets) == 0 {
-			delete(k.sequencer.backlogs[in.Queue].keys, k)
-		}
-	}
-	b.Backlogs = slices.DeleteFunc(b.Backlogs, func(in ticket.Backlog) bool { return len(in.Tickets) == 0 })
-}
-
-// reviewBacklogs tries again after a failure, and clears the second copies that a crash can leave.
-func (q *sequencer) reviewBacklogs() {
-	for _, queue := range q.backlogs {
-		for k := range queue.keys {
-			k.releaseBacklogs()
-		}
-		if len(queue.keys) == 0 && queue.copies > 0 && !queue.releasing {
-			q.release(queue, int(q.backlogQueues.Beyond))
-		}
-	}
-}
-
-func (q *sequencer) release(queue *backlogQueue, count int) {
-	s := q.scheduler
-	session, before := s.session, *queue
-	if count == 0 || session == nil || !session.isOrdered() || s.stopping() {
-		return
-	}
-	queue.releasing = true
-	go func() {
-		records, isEmpty, err := session.channel.(Backlogger).Release(session.ctx, queue.number, count)
-		if err != nil && session.ctx.Err() == nil {
-			s.sub.Log().Warn("cannot release the messages that wait behind their keys' first; trying again", "error", err)
-		}
-		s.update(func() {
-			if queue.releasing = false; err != nil || s.sequencer != q {
-				return
-			}
-			q.released(queue, records, isEmpty && before.copying == 0 && queue.copies == before.copies)
-			for k := range queue.keys {
-				if queue.releasing || len(records) < count {
-					break
-				}
-				k.releaseBacklogs()
-			}
-		})
-	}()
-}
-
-// released takes the records of the messages that have left a queue, and whether it is now sure to be empty.
-func (q *sequencer) released(queue *backlogQueue, records []delivery.Record, isEmpty bool) {
-	drop := func(k *keyState, from, to uint64) {
-		k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers {
-			if in.Queue != queue.number {
-				return in.Tickets
-			}
-			if from <= k.book.Next && in.Tickets.Has(k.book.Next) {
-				k.expected = later(k.expected, time.Now())
-			}
-			return in.Tickets.Without(from, to)
-		})
-		k.changed()
-	}
-	for _, record := range records {
-		if k, t := q.keys[record.OrderKey], ticket.Parse(record.Ticket); k != nil && k.book.Knows(t) {
-			drop(k, t.Number, t.Number)
-		}
-	}
-	if isEmpty {
-		for k := range queue.keys {
-			drop(k, 0, k.book.Last)
-		}
-		queue.copies = 0
-	}
-}

@@ -28,7 +28,7 @@ type closedBook struct {
 // load takes the store's records. One that cannot be read counts as lost.
 func (q *sequencer) load(records map[string][]byte) {
 	q.window, _ = strconv.Atoi(string(records[windowRecord]))
-	q.window = min(q.window, math.MaxUint16)
+	q.window, q.mayLackBooks = min(q.window, math.MaxUint16), q.window == 0
 	for name, record := range records {
 		key, isBook := strings.CutPrefix(name, bookRecord)
 		if !isBook {
@@ -37,13 +37,12 @@ func (q *sequencer) load(records map[string][]byte) {
 		k, book := q.state(key), ticket.NewBook()
 		if err := json.Unmarshal(record, book); err != nil || !book.Valid() {
 			k.reportLost(fmt.Errorf("its record in the order store cannot be read: %.80q", record))
-			q.unsaved[name] = k
+			q.unsaved[name], q.mayLackBooks = k, true
 			delete(q.keys, key)
 			continue
 		}
 		for _, in := range book.Backlogs {
-			queue := q.backlogQueue(in.Queue)
-			queue.keys[k], queue.copies = struct{}{}, 1
+			q.enterBacklog(k, in)
 		}
 		if k.book = book; book.Open() {
 			q.blocked[k] = struct{}{}

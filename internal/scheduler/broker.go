@@ -23,6 +23,8 @@ type Source struct {
 	MovedBack bool
 	// Redelivered marks a message that was delivered before and left unsettled.
 	Redelivered bool
+	// HasPriority marks one that could overtake others in a queue.
+	HasPriority bool
 	// Fingerprint is the same on each delivery of one stored message. Order stores keep it.
 	Fingerprint uint64
 }

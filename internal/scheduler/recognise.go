@@ -16,6 +16,11 @@ func (k *keyState) numberOf(h *held) uint64 {
 	switch {
 	case b == nil || h.consumer == nil: // a suspect comes from another queue
 	case !h.Redelivered:
+		for _, n := range b.EndRedeliveries() {
+			if !k.sequencer.scheduler.Quorum { // a classic queue delivers before it has written, so a crash can lose what it has not confirmed
+				k.giveUp(n, n)
+			}
+		}
 		b.ForgetAcked(h.arrived)
 	default: // even one that has a ticket may have been given another
 		h.place.number = b.Recall(h.Fingerprint)

@@ -35,6 +35,7 @@ type sequencer struct {
 
 	backlogQueues BacklogQueues
 	backlogs      map[int]*backlogQueue
+	mayLackBooks  bool
 
 	// window is the most that the owner can have unacked.
 	window   int
@@ -65,9 +66,10 @@ type keyState struct {
 	expected   time.Time
 	lowestSeen uint64
 	// overdueSince is when a copy that was due after the first came before it.
-	overdueSince time.Time
-	firstFailed  bool // and the key has not moved since
-	parking      copyOrder
+	overdueSince  time.Time
+	firstFailed   bool // and the key has not moved since
+	parking       copyOrder
+	backlogCopies backlogCopies
 }
 
 // place is a delivery's in its key's order.
@@ -77,7 +79,8 @@ type place struct {
 	issued bool   // to this delivery, which came with none
 	// Its copy and its ack wait for these, if they are set.
 	saved, follows chan struct{}
-	backlog        *backlogQueue // to which it is being copied
+	toBacklog      bool
+	leaving        *backlogQueue // from which it came, during a release
 }
 
 func newSequencer(s *scheduler, order *Order) *sequencer {
@@ -150,6 +153,7 @@ func (k *keyState) arrive(h *held, number uint64) {
 			k.sendFreshAway()
 		}
 	default:
+		k.leftBacklog(h)
 		k.noteOutOfTurn(h)
 		if k.ticketed[number] != nil || number > k.book.Next && !k.isNear(number) {
 			k.sendAway(h)
@@ -205,8 +209,8 @@ func (k *keyState) removed(h *held, acked bool) {
 	if acked && h.place.issued && k.book != nil {
 		k.book.Acked(h.place.number)
 	}
-	if h.place.backlog != nil {
-		h.place.backlog.copying--
+	if h.place.toBacklog {
+		k.backlogCopies = backlogCopies{k.backlogCopies.onTheirWay - 1, time.Now()}
 	}
 	if k.current == h {
 		k.current = nil

@@ -70,7 +70,7 @@ func (s *scheduler) tryTakeOver(ctx context.Context, session *Session) (bool, er
 	s.update(func() {
 		s.sequencer, l.sequencer, session.repeating = q, q, map[string]struct{}{}
 		if channel, ok := session.channel.(Backlogger); ok {
-			q.backlogQueues = channel.BacklogQueues()
+			q.adoptBacklogs(channel)
 		}
 		for _, k := range q.keys {
 			if k.book != nil {

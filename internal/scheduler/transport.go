@@ -86,6 +86,8 @@ type Settings struct {
 	Prefetch int
 	// ExactPrefetch says that the user asked for Prefetch, which a preset's count is not.
 	ExactPrefetch bool
+	// Quorum says that the queue is declared as a quorum queue.
+	Quorum bool
 	// Unordered is why the queue cannot be ordered, if it cannot.
 	Unordered    error
 	DrainTimeout time.Duration

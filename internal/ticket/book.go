@@ -39,7 +39,9 @@ type Book struct {
 	// KeepUntil is when no second copy can be left in a backlog queue.
 	KeepUntil time.Time `json:"keep_until,omitzero"`
 
-	series string // of the tickets that this process issues
+	series     string // of the tickets that this process issues
+	unreturned []unreturned
+	expects    bool // redeliveries
 }
 
 // Run is tickets of one series with consecutive numbers.
@@ -72,7 +74,7 @@ func (b *Book) Issue(fingerprint uint64) uint64 {
 	} else {
 		b.Runs = append(b.Runs, Run{b.series, b.Last, b.Last})
 	}
-	b.Recent = append(b.Recent, recent{fingerprint: fingerprint})
+	b.Recent = append(b.Recent, recent{fingerprint: fingerprint, own: true})
 	return b.Last
 }
 

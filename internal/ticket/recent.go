@@ -3,7 +3,6 @@ package ticket
 import (
 	"encoding/binary"
 	"encoding/json"
-	"slices"
 	"time"
 )
 
@@ -21,6 +20,8 @@ type Recent []recent
 type recent struct {
 	fingerprint uint64
 	acked       time.Time
+	// own marks one that this process has had, and so knows whether it was acked.
+	own bool
 	// expected marks one that was issued on an earlier channel, and has not come again.
 	expected bool
 }
@@ -46,23 +47,43 @@ func (r *Recent) UnmarshalJSON(data []byte) error {
 
 func (b *Book) firstRecent() uint64 { return b.Last + 1 - uint64(len(b.Recent)) }
 
+// unreturned is a ticket whose message may never have been acked, and did not come with its channel's
+// redeliveries. A quorum queue keeps what a cancelled consumer had for as long as that one's node is dead.
+type unreturned struct {
+	recent
+	number uint64
+}
+
 // ExpectRedeliveries begins a new channel.
 func (b *Book) ExpectRedeliveries() {
+	b.expects = true
 	for i := range b.Recent {
 		b.Recent[i].expected = true
+	}
+	for i := range b.unreturned {
+		b.unreturned[i].expected = true
 	}
 }
 
 // Recall returns the number that a redelivered message was given on an earlier channel, or zero.
-// Of equal messages the last comes first, as the likeliest to have no copy.
-func (b *Book) Recall(fingerprint uint64) uint64 {
-	for i, r := range slices.Backward(b.Recent) {
-		if r.expected && r.fingerprint == fingerprint {
-			b.Recent[i] = recent{fingerprint: fingerprint}
-			return b.firstRecent() + uint64(i)
+// Of equal messages the likeliest to have no copy comes first: the last, of the unacked if there are any.
+func (b *Book) Recall(fingerprint uint64) (number uint64) {
+	var found *recent
+	consider := func(r *recent, n uint64) {
+		if r.expected && r.fingerprint == fingerprint && (found == nil || r.acked.IsZero() || !found.acked.IsZero()) {
+			found, number = r, n
 		}
 	}
-	return 0
+	for i := range b.unreturned {
+		consider(&b.unreturned[i].recent, b.unreturned[i].number)
+	}
+	for i := range b.Recent {
+		consider(&b.Recent[i], b.firstRecent()+uint64(i))
+	}
+	if found != nil {
+		*found = recent{fingerprint: fingerprint, own: true}
+	}
+	return number
 }
 
 // Acked notes the ack of the message that was given ticket n.
@@ -72,13 +93,30 @@ func (b *Book) Acked(n uint64) {
 	}
 }
 
-// ForgetAcked takes the time when a first delivery arrived, which shows that the channel was
-// sound then and that its redeliveries are over.
+// EndRedeliveries follows a first delivery. The first time on a channel, it returns the tickets
+// whose messages this process never acked and has not seen again.
+func (b *Book) EndRedeliveries() (unacked []uint64) {
+	for len(b.unreturned) > 0 && b.unreturned[0].number < b.Next {
+		b.unreturned = b.unreturned[1:]
+	}
+	for i := 0; b.expects && i < len(b.Recent); i++ {
+		if r, n := b.Recent[i], b.firstRecent()+uint64(i); r.expected && r.own && r.acked.IsZero() && n >= b.Next {
+			unacked = append(unacked, n)
+		}
+	}
+	b.expects = false
+	return unacked
+}
+
+// ForgetAcked takes the time when a first delivery arrived, which shows that the channel was sound then.
 func (b *Book) ForgetAcked(arrived time.Time) {
 	for len(b.Recent) > 0 {
 		first := b.Recent[0]
 		if !first.expected && (first.acked.IsZero() || arrived.Sub(first.acked) < ackInDoubt && len(b.Recent) <= MaxAcksInDoubt) {
 			return
+		}
+		if first.acked.IsZero() {
+			b.unreturned = append(b.unreturned, unreturned{first, b.firstRecent()})
 		}
 		b.Recent = b.Recent[1:]
 	}

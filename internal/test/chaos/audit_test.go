@@ -103,7 +103,7 @@ func (r *run) explainStall() {
 		return
 	}
 	for line := range strings.Lines(r.broker.Ctl("list_queues", "name", "messages", "messages_ready", "consumers")) {
-		if fields := strings.Fields(line); len(fields) == 4 && fields[1]+fields[3] != "00" {
+		if fields := strings.Fields(line); len(fields) < 4 || fields[1]+fields[3] != "00" {
 			r.t.Log(fields)
 		}
 	}

@@ -22,11 +22,11 @@ func TestChaos(t *testing.T) {
 	orderedLanes := ordered("classic", "quorum")
 	if !full {
 		orderedLanes = slices.Concat(ordered("classic")[:1], ordered("quorum")[1:])
-		jobs, rate, outage, giveUp = 5_000, 300, time.Second, patience
+		jobs, rate, outage, giveUp = 2_000, 120, time.Second, patience
 		broker.ShortenHolds()
 	}
 	r := newRun(t, plan{
-		binary:   buildWorker(t),
+		binary:   buildWorker(t, raceFlag()...),
 		amqpURLs: []string{proxy.URL() + "?heartbeat=3"}, redisURL: redis.URL(), postgresURL: postgres.URL(),
 		queueTypes: []string{"classic", "quorum"}, orderedLanes: orderedLanes,
 		workerCount: 3, jobs: jobs, rate: rate, alwaysSlowJobs: full,

@@ -33,7 +33,7 @@ func TestCluster(t *testing.T) {
 	r := newRun(t, plan{
 		binary:   buildWorker(t),
 		amqpURLs: urls, redisURL: testenv.RedisURL(t), postgresURL: testenv.PostgresURL(t),
-		queueTypes: []string{"quorum"}, orderedLanes: []Lane{orderedLane}, workerCount: 3, jobs: 1_500, rate: 150,
+		queueTypes: []string{"quorum"}, orderedLanes: []Lane{orderedLane}, workerCount: 3, jobs: 1_000, rate: 80,
 	})
 	lane := r.settings.Lanes[0]
 

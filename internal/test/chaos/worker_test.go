@@ -16,12 +16,17 @@ import (
 	"github.com/stretchr/testify/require"
 )
 
-// buildWorker returns the path of a worker binary, which looks for races if the test does.
+// raceFlag has a worker look for races if the test does. That costs too much for more than one run.
+func raceFlag() []string {
+	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
+		return []string{"-race"}
+	}
+	return nil
+}
+
+// buildWorker returns the path of a worker binary.
 func buildWorker(t *testing.T, flags ...string) string {
 	t.Helper()
-	if info, ok := debug.ReadBuildInfo(); ok && slices.Contains(info.Settings, debug.BuildSetting{Key: "-race", Value: "true"}) {
-		flags = append(flags, "-race")
-	}
 	binary := filepath.Join(t.TempDir(), "worker")
 	args := slices.Concat([]string{"build", "-buildvcs=false", "-ldflags=-w", "-o", binary}, flags, []string{"./worker"})
 	out, err := exec.CommandContext(t.Context(), "go", args...).CombinedOutput()

@@ -13,6 +13,8 @@ func (c *channel) BacklogQueues() scheduler.BacklogQueues {
 	return scheduler.BacklogQueues{Count: backlogQueues, Beyond: c.backlogsBeyond, TTL: backlogTTL}
 }
 
+func (c *channel) KeepBacklog(int) {}
+
 // addToBacklog needs the lock.
 func (w *world) addToBacklog(queue int, s stored) {
 	w.logf("%s is in backlog %d", s, queue)

@@ -76,6 +76,7 @@ func (w *world) start(place int) {
 
 	settings, err := amqpconfig.Settings(amqp.NewDurableQueueConfig(""), pick(w, w.slots...), pick(w, w.prefetches...), drainTimeout)
 	assert.NoError(w.t, err)
+	settings.Quorum = !w.classic
 	in.logf("starts with %d slots and prefetch %d", settings.Concurrency, settings.Prefetch)
 	in.subscriber = scheduler.NewGroup(context.Background()).NewSubscriber(settings)
 	router := message.NewDefaultRouter(watermill.NopLogger{})

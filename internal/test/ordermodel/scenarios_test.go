@@ -250,3 +250,57 @@ func TestTheRestOfAReplayIsParkedBehindAFirstThatFailsStraightBack(t *testing.T)
 		w.after(3*time.Second, func() { assert.Len(t, w.parked, 1+behind) })
 	})
 }
+
+func TestABacklogWhoseBookIsLostGoesOnAtOnce(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.backlogsBeyond = 2
+		first := w.join(0)
+		last := w.send("a", 0, retry.Snooze(20*time.Second))
+		for range 50 {
+			last = w.send("a", 0)
+		}
+		w.after(time.Second, func() { w.over = true; first.crash() })
+		w.after(time.Second, func() { w.orders, w.storeForgot, w.forgets = order.NewMemoryStore(), true, true })
+		w.join(1)
+		w.assertHandled(last, 5*time.Second)
+	})
+}
+
+func TestAKeyDoesNotWaitForAMessageThatTheBrokerLostBeforeConfirmingIt(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.classic = true
+		in := w.join(0)
+		w.send("a", 0, retry.Snooze(2*time.Second))
+		time.Sleep(100 * ms)
+		w.on("copying", func(*instance) {
+			unwritten := in.channel.live.unacked[0]
+			w.excuse(unwritten.job, "vanishes")
+			unwritten.gone, in.channel.live.unacked = true, nil
+			in.channel.lose(0)
+		})
+		w.send("a", 0)
+		time.Sleep(time.Second)
+		w.assertHandled(w.send("a", 0), 3*time.Second)
+	})
+}
+
+func TestAMessageThatIsReturnedLateKeepsItsTicket(t *testing.T) {
+	scenario(t, func(w *world) {
+		in := w.join(0)
+		w.send("a", 0, retry.Snooze(2*time.Second))
+		time.Sleep(100 * ms)
+		var late stored
+		w.on("copying", func(*instance) {
+			late, in.channel.live.unacked = in.channel.live.unacked[0].stored, nil
+			in.channel.lose(0)
+		})
+		w.send("a", 0)
+		time.Sleep(time.Second)
+		last := w.send("a", 0)
+		w.after(5*time.Second, func() {
+			late.returns++
+			w.publish(late)
+		})
+		w.assertHandled(last, 3*time.Second)
+	})
+}

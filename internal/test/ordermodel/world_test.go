@@ -16,7 +16,7 @@ const ms = time.Millisecond
 
 // setUp is what a seed fixes for a whole run.
 type setUp struct {
-	dedups, continues, inPlace, named, limited bool
+	dedups, continues, inPlace, named, limited, classic bool
 	// Each instance picks one of each.
 	slots, prefetches []int
 	// withID and failing are shares of the messages.
@@ -67,8 +67,8 @@ func newWorld(t *testing.T, seed uint64) *world {
 		slots: []int{1, 2, 8}, prefetches: []int{0, 0, 0, 1, 3, 30},
 		withID: pick(w, 1, 1, 1, 0.5, 0), failing: pick(w, 0.02, 0.1, 0.3),
 		callTime: pick(w, ms, 30*ms, 300*ms), network: pick(w, ms/10, 3*ms, 20*ms),
-		backlogsBeyond: pick[uint64](w, 2, 4, 16),
-		faulty:         w.chance(0.85), faultsPerStep: pick(w, 0, 0.002, 0.01),
+		classic: w.chance(0.3), backlogsBeyond: pick[uint64](w, 2, 4, 16),
+		faulty: w.chance(0.85), faultsPerStep: pick(w, 0, 0.002, 0.01),
 		storeHangs: w.chance(0.5), forgets: w.chance(0.15), vanishes: w.chance(0.1),
 	}
 	return w
