@@ -2,6 +2,7 @@ package chaos
 
 import (
 	"encoding/json"
+	"slices"
 	"strings"
 	"syscall"
 	"time"
@@ -10,6 +11,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
+	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/topology"
@@ -106,6 +108,13 @@ func (r *run) explainStall() {
 		if fields := strings.Fields(line); len(fields) < 4 || fields[1]+fields[3] != "00" {
 			r.t.Log(fields)
 		}
+	}
+	client, err := deadletter.Open(deadletter.Config{URL: r.broker.URL()})
+	require.NoError(r.t, err)
+	defer client.Close()
+	for _, lane := range r.orderedLanes {
+		keys, _, err := client.Order(lane.Queue()).List(r.t.Context(), 0)
+		r.t.Logf("%s waits for %+v (error: %v)", lane.Queue(), slices.DeleteFunc(keys, func(key deadletter.BlockedKey) bool { return key.Parked }), err)
 	}
 	for _, w := range r.workers {
 		r.t.Logf("the log of worker %d ends:\n%s", w.cmd.Process.Pid, w.logTail())
