@@ -60,7 +60,14 @@ func (c *channel) KeepBacklog(number int) {
 // Release has a channel of its own, whose closing returns to the front whatever it could not move.
 func (c *channel) Release(ctx context.Context, number, count int) (records []delivery.Record, isEmpty bool, err error) {
 	queue := c.backlogQueue(number)
-	err = link.OnChannel(c.conn, func(ch *amqp091.Channel) (err error) {
+	if d := c.client.declarer.knownQueues.latest(queue.Name); d != nil {
+		_ = d.exists.wait(ctx) // a queue that is still being made has no leader
+	}
+	conn, err := c.client.backlog.Conn(ctx)
+	if err != nil {
+		return nil, false, err
+	}
+	err = link.OnChannel(conn, func(ch *amqp091.Channel) (err error) {
 		var taken []amqp091.Delivery
 		if isEmpty, err = quorum.Take(ch, queue.Name, "millpond-backlog", count, func(d amqp091.Delivery) { taken = append(taken, d) }); err != nil {
 			return err
@@ -84,7 +91,7 @@ func (c *channel) Release(ctx context.Context, number, count int) (records []del
 	})
 	if link.HasCode(err, amqp091.AccessRefused) {
 		c.queue.noteBacklogRefusal(err)
-		if missing := topology.Exists(c.conn, topology.Plan{Queues: []topology.Queue{queue}}); errors.Is(missing, topology.ErrMissing) {
+		if missing := topology.Exists(conn, topology.Plan{Queues: []topology.Queue{queue}}); errors.Is(missing, topology.ErrMissing) {
 			return nil, true, nil
 		}
 	}

@@ -53,14 +53,16 @@ type Client struct {
 	frameSize int
 	control   *link.Link
 	publish   *link.Link
-	sender    *confirm.Sender
-	declarer  *declarer
-	policies  *policyGuard
-	pauses    *pauseWatcher
-	group     *scheduler.Group
-	tiers     stalledTiers
-	openCtx   context.Context // ends at Close
-	end       context.CancelFunc
+	// backlog reads backlog queues. To read one that has no leader costs the whole connection.
+	backlog  *link.Link
+	sender   *confirm.Sender
+	declarer *declarer
+	policies *policyGuard
+	pauses   *pauseWatcher
+	group    *scheduler.Group
+	tiers    stalledTiers
+	openCtx  context.Context // ends at Close
+	end      context.CancelFunc
 
 	connections sync.Map // of the subscribers that have one
 }
@@ -81,7 +83,7 @@ func Connect(config Config) (*Client, error) {
 		return nil, err
 	}
 	c := &Client{
-		config: config, dial: dial, control: control, publish: link.New(dial, "publish"),
+		config: config, dial: dial, control: control, publish: link.New(dial, "publish"), backlog: link.New(dial, "backlog"),
 	}
 	c.openCtx, c.end = context.WithCancel(context.Background())
 	c.group = scheduler.NewGroup(c.openCtx)
@@ -147,6 +149,7 @@ func (c *Client) Close() error {
 	c.end()
 	var closing sync.WaitGroup
 	closing.Go(c.publish.Close)
+	closing.Go(c.backlog.Close)
 	closing.Go(c.control.Close)
 	closing.Go(c.policies.close)
 	closing.Wait()

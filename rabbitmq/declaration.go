@@ -62,6 +62,13 @@ func (c *declarationCache) start(name string, since time.Time, declare func(d, l
 	return d
 }
 
+// latest returns nil if the name has never been declared.
+func (c *declarationCache) latest(name string) *declaration {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	return c.byName[name]
+}
+
 type result struct {
 	done chan struct{}
 	err  error

@@ -13,7 +13,11 @@ import (
 // a key's next few wait there. The rest wait in a backlog queue, which keeps their order, and from
 // which the owner releases them as the key moves. Keys that are due at about the same time may share one.
 
-const maxBacklogsOfKey = 4
+const (
+	maxBacklogsOfKey = 4
+	// A new queue costs the broker more than it does for this many keys to share one.
+	keysWorthAQueue = 8
+)
 
 // Backlogger is a [Channel] whose work queue can have backlog queues.
 type Backlogger interface {
@@ -145,10 +149,22 @@ func (k *keyState) chooseBacklogQueue(h *held) *backlogQueue {
 			break
 		}
 	}
-	if len(free) > q.backlogQueues.Count/2 || len(free) > 0 && shared == nil {
+	if len(free) > 0 && (shared == nil || len(free) > q.backlogQueues.Count/2 && shared.isCrowded()) {
 		return free[0]
 	}
 	return shared
+}
+
+func (queue *backlogQueue) isCrowded() bool {
+	if len(queue.keys) >= keysWorthAQueue {
+		return true
+	}
+	for k := range queue.keys {
+		if k.book.Behind() > 2*releasedAhead {
+			return true
+		}
+	}
+	return false
 }
 
 // awaitsRetry reports that the key's first has failed, and the key has not moved since.

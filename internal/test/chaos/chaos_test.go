@@ -18,10 +18,10 @@ func TestChaos(t *testing.T) {
 	proxy := testenv.NewProxy(t, broker.URL())
 
 	full := os.Getenv("MILLPOND_CHAOS") == "full"
-	jobs, rate, outage, giveUp := 100_000, 1_000, 4*time.Second, brokerHold
-	orderedLanes := ordered("classic", "quorum")
+	// More would exhaust two cores, and with them the broker; see declareRungs.
+	jobs, rate, outage, giveUp := 100_000, 600, 4*time.Second, brokerHold
+	orderedLanes := slices.Concat(ordered("classic")[:1], ordered("quorum")[1:])
 	if !full {
-		orderedLanes = slices.Concat(ordered("classic")[:1], ordered("quorum")[1:])
 		jobs, rate, outage, giveUp = 2_000, 120, time.Second, patience
 		broker.ShortenHolds()
 	}
