@@ -30,7 +30,7 @@ const (
 const parkedBehind = "parked behind an earlier message of its key, which failed with: "
 
 // pace errs on the short side: a copy that is early waits again, and one that is late stalls its key.
-func (q *sequencer) pace() time.Duration { return max(minPace, q.scheduler.pace.successTime*9/10) }
+func (q *sequencer) pace() time.Duration { return max(minPace, q.scheduler.pace.quickCall) }
 
 // untilResume grows while the first is overdue, so that the others come back less and less often.
 // It grows slowly, since the key may have to wait for each of them in turn.

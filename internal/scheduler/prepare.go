@@ -1,7 +1,6 @@
 package scheduler
 
 import (
-	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -83,7 +82,7 @@ func (s *scheduler) prepareBatch() {
 	preparer, ahead := s.preparer, len(s.ready)+n > s.Concurrency-s.busy || s.limiter != nil
 	toCall := batch
 	if q := s.sequencer; q != nil && len(q.blocked) > 0 {
-		toCall = slices.DeleteFunc(slices.Clone(batch), q.isOfWaitingKey)
+		toCall = q.toPrepare(batch)
 	}
 	s.mu.Unlock()
 	if n == 0 {

@@ -3,6 +3,7 @@ package scheduler
 import (
 	"cmp"
 	"errors"
+	"math"
 	"slices"
 	"sync/atomic"
 	"time"
@@ -120,11 +121,16 @@ func (q *sequencer) admit(h *held) bool {
 	return !q.scheduler.admitRedelivery(call, h)
 }
 
-// isOfWaitingKey reports a delivery that should not be claimed ahead. It is likely to be sent
-// away, and if it is a duplicate of its key's first, its claim would have that put off each time.
-func (q *sequencer) isOfWaitingKey(h *held) bool {
-	k := q.keys[h.key]
-	return k != nil && k.book.Open() && k.awaitsRetry()
+// toPrepare puts the deliveries in the order of their turns, and leaves out those of keys that wait
+// for a retry. A later duplicate that took the claim of its key's first would have that put off.
+func (q *sequencer) toPrepare(batch []*held) []*held {
+	batch = slices.DeleteFunc(slices.Clone(batch), func(h *held) bool {
+		k := q.keys[h.key]
+		return k != nil && k.book.Open() && k.awaitsRetry()
+	})
+	turn := func(h *held) uint64 { return cmp.Or(ticket.Parse(h.Record.Ticket).Number, math.MaxUint64) }
+	slices.SortStableFunc(batch, func(a, b *held) int { return cmp.Compare(turn(a), turn(b)) })
+	return batch
 }
 
 // admitDiverted does not leave a delivery that needs a copy to wait for a slot, as its queue

@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"context"
 	"math"
 	"slices"
@@ -34,6 +35,7 @@ type consumer struct{ prefetch, unacked int }
 type pace struct {
 	callTime    time.Duration // a moving average; zero until a call has ended
 	successTime time.Duration // the same, of those that succeeded
+	quickCall   time.Duration // that of the quickest of late
 	longestCall time.Duration // of those that succeeded
 	recent      float64       // calls ended within about the last windowHorizon
 	passed      float64       // the same, of deliveries that were sent to wait with no call
@@ -54,6 +56,7 @@ func (p *pace) noteCall(took time.Duration, succeeded bool) {
 	if succeeded {
 		p.longestCall = max(p.longestCall, took)
 		p.successTime += (took - p.successTime) / 16
+		p.quickCall = min(took, cmp.Or(p.quickCall, took)*17/16+1)
 	}
 }
 

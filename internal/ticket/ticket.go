@@ -21,7 +21,10 @@ type Ticket struct {
 
 // Parse reads junk as no ticket, since anyone can write a header.
 func Parse(text string) Ticket {
-	series, number, _ := strings.Cut(text, ".")
+	series, number, ok := strings.Cut(text, ".")
+	if !ok {
+		return Ticket{}
+	}
 	n, err := strconv.ParseUint(number, 10, 62)
 	if err != nil || n == 0 || series == "" {
 		return Ticket{}

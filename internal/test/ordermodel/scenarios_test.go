@@ -1,6 +1,7 @@
 package ordermodel
 
 import (
+	"fmt"
 	"slices"
 	"testing"
 	"testing/synctest"
@@ -302,5 +303,25 @@ func TestAMessageThatIsReturnedLateKeepsItsTicket(t *testing.T) {
 			w.publish(late)
 		})
 		w.assertHandled(last, 3*time.Second)
+	})
+}
+
+func TestAFewSlowCallsDoNotSendTheOthersAwayForTooLong(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.slots, w.prefetches = []int{16}, []int{0}
+		w.join(0)
+		var last *job
+		var needed time.Duration
+		for i := range 400 {
+			var failures []error
+			if i%7 == 0 {
+				failures, needed = []error{retry.Snooze(300 * ms)}, needed+320*ms
+			}
+			last, needed = w.send("quick", 20*ms, failures...), needed+20*ms
+			if i%4 == 0 {
+				w.send(fmt.Sprint("slow", i%32), 2*time.Second)
+			}
+		}
+		w.assertHandled(last, needed*5/4)
 	})
 }
