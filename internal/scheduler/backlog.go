@@ -43,9 +43,16 @@ type backlogQueue struct {
 	number    int
 	keys      map[*keyState]struct{}
 	releasing bool
-	used      bool // since it was last found empty
-	largest   int  // of the bodies since then
-	order     copyOrder
+	// entered has the tickets sent to it during a release, which may have moved an earlier copy of one.
+	entered map[keyTicket]bool
+	used    bool // since it was last found empty
+	largest int  // of the bodies since then
+	order   copyOrder
+}
+
+type keyTicket struct {
+	key    *keyState
+	number uint64
 }
 
 // backlogCopies tells whether a key's copies may have reached a backlog queue after it was found empty.
@@ -67,6 +74,13 @@ func (q *sequencer) adoptBacklogs(channel Backlogger) {
 	q.mayLackBooks = false
 }
 
+func (q *sequencer) backlogQueue(number int) *backlogQueue {
+	if q.backlogs[number] == nil {
+		q.backlogs[number] = &backlogQueue{number: number, keys: map[*keyState]struct{}{}}
+	}
+	return q.backlogs[number]
+}
+
 func (q *sequencer) enterBacklog(k *keyState, in ticket.Backlog) *backlogQueue {
 	queue := q.backlogQueue(in.Queue)
 	queue.keys[k], queue.used, queue.largest = struct{}{}, true, max(queue.largest, in.Largest)
@@ -74,21 +88,8 @@ func (q *sequencer) enterBacklog(k *keyState, in ticket.Backlog) *backlogQueue {
 }
 
 // leftBacklog follows the arrival of a ticket, which may have expired or been woken.
-func (k *keyState) leftBacklog(h *held) {
-	n := h.place.number
-	k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers {
-		if queue := k.sequencer.backlogs[in.Queue]; queue.releasing && in.Tickets.Has(n) {
-			h.place.leaving = queue
-		}
-		return in.Tickets.Without(n, n)
-	})
-}
-
-func (q *sequencer) backlogQueue(number int) *backlogQueue {
-	if q.backlogs[number] == nil {
-		q.backlogs[number] = &backlogQueue{number: number, keys: map[*keyState]struct{}{}}
-	}
-	return q.backlogs[number]
+func (k *keyState) leftBacklog(number uint64) {
+	k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers { return in.Tickets.Without(number, number) })
 }
 
 // backlogFor enters a delivery in one of its key's backlogs. It returns nil if it is near, or none fits.
@@ -101,11 +102,9 @@ func (k *keyState) backlogFor(h *held) *backlogQueue {
 	if n < b.Next+beyond || h.HasPriority || q.backlogQueues.Count == 0 { // with a priority it would overtake the others there
 		return nil
 	}
-	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool {
-		return n+maxDisorder > in.Tickets.Highest() && !in.Tickets.Has(n) && !h.place.leaving.isReleasing(in.Queue)
-	})
+	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool { return n+maxDisorder > in.Tickets.Highest() })
 	if i < 0 {
-		queue := k.chooseBacklogQueue(h)
+		queue := k.chooseBacklogQueue()
 		if queue == nil {
 			return nil
 		}
@@ -116,17 +115,16 @@ func (k *keyState) backlogFor(h *held) *backlogQueue {
 	b.KeepUntil = in.Expires
 	h.place.toBacklog = true
 	k.backlogCopies.onTheirWay++
-	return q.enterBacklog(k, *in)
-}
-
-// isReleasing takes a nil queue too. The end of that release would strike off a ticket that had gone back in.
-func (queue *backlogQueue) isReleasing(number int) bool {
-	return queue != nil && queue.number == number && queue.releasing
+	queue := q.enterBacklog(k, *in)
+	if queue.releasing {
+		queue.entered[keyTicket{k, n}] = true
+	}
+	return queue
 }
 
 // chooseBacklogQueue keeps half of them for keys that cannot share. To release one key's messages
 // is to release those of the others that lie before them, which must then be copied again.
-func (k *keyState) chooseBacklogQueue(h *held) *backlogQueue {
+func (k *keyState) chooseBacklogQueue() *backlogQueue {
 	q, wait := k.sequencer, max(0, time.Until(k.book.Resume))
 	if len(k.book.Backlogs) >= maxBacklogsOfKey {
 		return nil
@@ -135,7 +133,7 @@ func (k *keyState) chooseBacklogQueue(h *held) *backlogQueue {
 	var shared *backlogQueue
 	for number := 1; number <= q.backlogQueues.Count; number++ {
 		queue := q.backlogQueue(number)
-		if _, isIn := queue.keys[k]; isIn || h.place.leaving.isReleasing(number) {
+		if _, isIn := queue.keys[k]; isIn {
 			continue
 		}
 		if len(queue.keys) == 0 {

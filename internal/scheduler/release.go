@@ -83,7 +83,8 @@ func (q *sequencer) release(queue *backlogQueue, count int) {
 	if count == 0 || session == nil || !session.isOrdered() || s.stopping() {
 		return
 	}
-	count, queue.releasing = min(count, 1+maxBytesAhead/(queue.largest+1)), true
+	count = min(count, 1+maxBytesAhead/(queue.largest+1))
+	queue.releasing, queue.entered = true, map[keyTicket]bool{}
 	go func() {
 		records, isEmpty, err := session.channel.(Backlogger).Release(session.ctx, queue.number, count)
 		if err != nil && session.ctx.Err() == nil {
@@ -94,7 +95,7 @@ func (q *sequencer) release(queue *backlogQueue, count int) {
 				return
 			}
 			for _, record := range records {
-				if k, t := q.keys[record.OrderKey], ticket.Parse(record.Ticket); k != nil && k.book.Knows(t) {
+				if k, t := q.keys[record.OrderKey], ticket.Parse(record.Ticket); k != nil && k.book.Knows(t) && !queue.entered[keyTicket{k, t.Number}] {
 					k.released(queue, t.Number, t.Number)
 				}
 			}

@@ -81,7 +81,6 @@ type place struct {
 	// Its copy and its ack wait for these, if they are set.
 	saved, follows chan struct{}
 	toBacklog      bool
-	leaving        *backlogQueue // from which it came, during a release
 }
 
 func newSequencer(s *scheduler, order *Order) *sequencer {
@@ -159,7 +158,7 @@ func (k *keyState) arrive(h *held, number uint64) {
 			k.sendFreshAway()
 		}
 	default:
-		k.leftBacklog(h)
+		k.leftBacklog(number)
 		k.noteOutOfTurn(h)
 		if k.ticketed[number] != nil || number > k.book.Next && !k.isNear(number) {
 			k.sendAway(h)
