@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"cmp"
 	"slices"
 	"time"
 
@@ -19,7 +20,7 @@ func (k *keyState) toRelease(in ticket.Backlog) int {
 	for _, queue := range q.backlogs {
 		keys += len(queue.keys)
 	}
-	ahead := max(q.backlogQueues.Beyond/2, uint64(min(releasedAhead/keys, int(nearTurn/2/(q.scheduler.pace.successTime+1)))))
+	ahead := max(q.backlogQueues.Beyond/2, uint64(min(releasedAhead/keys, int(nearTurn/2/cmp.Or(q.scheduler.pace.successTime, nearTurn)))))
 	switch {
 	case b.Parked, now.After(in.Expires):
 		return 2 * releasedAhead

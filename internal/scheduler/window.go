@@ -55,6 +55,7 @@ func (p *pace) noteCall(took time.Duration, succeeded bool) {
 	p.recent++
 	if succeeded {
 		p.longestCall = max(p.longestCall, took)
+		p.successTime = cmp.Or(p.successTime, took)
 		p.successTime += (took - p.successTime) / 16
 		p.quickCall = min(took, cmp.Or(p.quickCall, took)*17/16+1)
 	}

@@ -227,7 +227,7 @@ func TestADeepKeysMessagesAreCopiedOnceHoweverOftenItsFirstFails(t *testing.T) {
 	scenario(t, func(w *world) {
 		const behind, snoozes = 400, 5
 		w.join(0)
-		last := w.send("a", 0, slices.Repeat([]error{retry.Snooze(3 * time.Second)}, snoozes)...)
+		last := w.send("a", 10*ms, slices.Repeat([]error{retry.Snooze(3 * time.Second)}, snoozes)...)
 		for range behind {
 			last = w.send("a", 10*ms)
 		}
