@@ -92,14 +92,17 @@ func (k *keyState) leftBacklog(number uint64) {
 	k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers { return in.Tickets.Without(number, number) })
 }
 
+// mayBacklog is false of a message with a priority, which would overtake the others there.
+func (q *sequencer) mayBacklog(h *held) bool { return q.backlogQueues.Count > 0 && !h.HasPriority }
+
 // backlogFor enters a delivery in one of its key's backlogs. It returns nil if it is near, or none fits.
 func (k *keyState) backlogFor(h *held) *backlogQueue {
 	q, b, n := k.sequencer, k.book, h.place.number
 	beyond := q.backlogQueues.Beyond
-	if !h.place.issued && !k.awaitsRetry() { // it may have just been released
+	if !h.place.issued && !k.awaitsRetry() && k.untilTurn(n) <= 2*nearTurn { // it may have just been released
 		beyond = 2 * releasedAhead
 	}
-	if n < b.Next+beyond || h.HasPriority || q.backlogQueues.Count == 0 { // with a priority it would overtake the others there
+	if n < b.Next+beyond || !q.mayBacklog(h) {
 		return nil
 	}
 	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool { return n+maxDisorder > in.Tickets.Highest() })

@@ -129,7 +129,11 @@ func (k *keyState) sendAway(h *held) {
 			return d.failUnder(q.Park, reason)
 		}
 	} else {
-		delay := (k.untilResume() + k.untilTurn(h.place.number)).Truncate(100 * time.Millisecond) // which saves a rung
+		untilTurn := k.untilTurn(h.place.number)
+		if q.mayBacklog(h) { // it is a guess, and one that is too long stalls the key
+			untilTurn = min(untilTurn, nearTurn)
+		}
+		delay := (k.untilResume() + untilTurn).Truncate(100 * time.Millisecond) // which saves a rung
 		wait := Wait{Delay: min(max(delay, 10*time.Millisecond), span.Max)}
 		if queue := k.backlogFor(h); queue != nil { // with a later due time it would count as early once it had expired
 			earlier, wait = queue.order.add(h), Wait{Delay: min(wait.Delay, q.backlogQueues.TTL), Backlog: queue.number}

@@ -325,3 +325,16 @@ func TestAFewSlowCallsDoNotSendTheOthersAwayForTooLong(t *testing.T) {
 		w.assertHandled(last, needed*5/4)
 	})
 }
+
+func TestASlowFirstCallDoesNotStallTheQuickOnesBehindIt(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.join(0)
+		w.send("other", 10*time.Second)
+		time.Sleep(11 * time.Second)
+		last := w.send("a", 0, retry.Snooze(2*time.Second))
+		for range 100 {
+			last = w.send("a", 0)
+		}
+		w.assertHandled(last, 6*time.Second)
+	})
+}
