@@ -1,6 +1,10 @@
 package deadletter
 
-import amqp091 "github.com/rabbitmq/amqp091-go"
+import (
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/link"
+)
 
 // holdingChannel holds messages until they are removed or it closes. The broker closes it once
 // it has held one past the consumer timeout.
@@ -68,7 +72,7 @@ func (c *holdingConsumer) wantsMessage() bool { return c.deliveries == nil || c.
 // advance has the broker send it a message.
 func (c *holdingConsumer) advance(queue string) (err error) {
 	if c.deliveries == nil {
-		c.deliveries, err = consume(c.ch.Channel, queue, c.tag, 1)
+		c.deliveries, err = link.Consume(c.ch.Channel, queue, c.tag, 1)
 		return err
 	}
 	return c.settle()
@@ -108,11 +112,4 @@ func (c *holdingConsumer) cancel() error {
 		return err
 	}
 	return c.settle()
-}
-
-func consume(ch *amqp091.Channel, queue, tag string, prefetch int) (<-chan amqp091.Delivery, error) {
-	if err := ch.Qos(prefetch, 0, false); err != nil {
-		return nil, err
-	}
-	return ch.Consume(queue, tag, false, false, false, false, nil)
 }

@@ -10,6 +10,8 @@ import (
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/link"
 )
 
 const (
@@ -80,7 +82,7 @@ func (r *reader) fill(b *batch, size int) error {
 	}
 	r.batches++
 	tag := "millpond-batch-" + strconv.Itoa(r.batches)
-	deliveries, err := consume(ch.Channel, r.queue, tag, size-b.len())
+	deliveries, err := link.Consume(ch.Channel, r.queue, tag, size-b.len())
 	if err != nil {
 		return err
 	}

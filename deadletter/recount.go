@@ -76,7 +76,7 @@ func countAsConsumer(ctx context.Context, ch *amqp091.Channel, name string) (amq
 		return q, err
 	}
 	const tag = "millpond-recount"
-	deliveries, err := consume(ch, name, tag, 1)
+	deliveries, err := link.Consume(ch, name, tag, 1)
 	if link.HasCode(err, amqp091.AccessRefused) { // a login that may only count has the prompt answer to go by
 		return q, nil
 	}

@@ -70,7 +70,7 @@ func (r *remover) watch(ctx context.Context, conn *amqp091.Connection, name stri
 	defer cancel()
 	return link.Await(ctx, func() (w watchedQueue, err error) {
 		if w.ch, err = conn.Channel(); err == nil && !r.holdsNoMessages(name) {
-			w.deliveries, err = consume(w.ch, name, "millpond-remove", 0)
+			w.deliveries, err = link.Consume(w.ch, name, "millpond-remove", 0)
 		}
 		return w, err
 	})

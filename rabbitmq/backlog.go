@@ -89,13 +89,12 @@ func (c *channel) Release(ctx context.Context, number, count int) (records []del
 		}
 		return err
 	})
+	isMissing := link.HasCode(err, amqp091.NotFound)
 	if link.HasCode(err, amqp091.AccessRefused) {
 		c.queue.noteBacklogRefusal(err)
-		if missing := topology.Exists(conn, topology.Plan{Queues: []topology.Queue{queue}}); errors.Is(missing, topology.ErrMissing) {
-			return nil, true, nil
-		}
+		isMissing = errors.Is(topology.Exists(conn, topology.Plan{Queues: []topology.Queue{queue}}), topology.ErrMissing)
 	}
-	if link.HasCode(err, amqp091.NotFound) {
+	if isMissing {
 		return nil, true, nil
 	}
 	return records, isEmpty, err

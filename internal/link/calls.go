@@ -67,3 +67,11 @@ func IsUnreachable(err error) bool {
 	return errors.Is(err, io.EOF) || errors.Is(err, context.DeadlineExceeded) ||
 		HasCode(err, amqp091.FrameError) || HasCode(err, amqp091.ChannelError) || HasCode(err, amqp091.ConnectionForced) || HasCode(err, amqp091.InternalError)
 }
+
+// Consume starts a consumer that has at most prefetch deliveries unacked.
+func Consume(ch *amqp091.Channel, queue, tag string, prefetch int) (<-chan amqp091.Delivery, error) {
+	if err := ch.Qos(prefetch, 0, false); err != nil {
+		return nil, err
+	}
+	return ch.Consume(queue, tag, false, false, false, false, nil)
+}

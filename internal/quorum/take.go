@@ -6,6 +6,8 @@ import (
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
+
+	"github.com/millpond-go/millpond/internal/link"
 )
 
 const (
@@ -20,10 +22,7 @@ var ErrStalled = errors.New("is not answering, so what it holds is unknown")
 // Take passes count unacked messages of a delay queue to add, or fewer if it runs dry. It leaves no consumer.
 // It reports whether the queue ran dry with no other reader, who might hold messages and put them back.
 func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) (isEmpty bool, err error) {
-	if err := ch.Qos(count, 0, false); err != nil {
-		return false, err
-	}
-	deliveries, err := ch.Consume(queue, tag, false, false, false, false, nil)
+	deliveries, err := link.Consume(ch, queue, tag, count)
 	if err != nil {
 		return false, err
 	}

@@ -177,9 +177,6 @@ func (r *run) awaitOwner(lane Lane, since time.Time) int {
 
 // pickOwner returns an ordered lane and its owner. A fault in a worker that stands by would not test order.
 func (r *run) pickOwner() (Lane, int) {
-	if len(r.orderedLanes) == 0 {
-		return Lane{}, r.random.IntN(len(r.workers))
-	}
 	lane := r.orderedLanes[r.random.IntN(len(r.orderedLanes))]
 	return lane, r.awaitOwner(lane, time.Now())
 }
