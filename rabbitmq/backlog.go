@@ -18,30 +18,11 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
-func (q *workQueue) toBacklog(wait scheduler.Wait, p amqp091.Publishing) outgoing {
-	out := q.toTier(layout.BacklogDelay(wait.Backlog), p)
-	out.fallback = func(refusal error) outgoing {
-		q.noteBacklogRefusal(refusal)
-		out, _ := q.client.downLadder(wait.Delay, topology.Destination{RoutingKey: q.name}, p) // the delay is known to be in range
-		return out
-	}
-	return out
-}
-
-func (q *workQueue) noteBacklogRefusal(refusal error) {
-	q.mu.Lock()
-	defer q.mu.Unlock()
-	if q.backlogRefused.IsZero() {
-		q.client.config.Logger.Warn("cannot use a backlog queue; a blocked key's messages wait in the ladder, and many of them drain slowly", "queue", q.name, "error", refusal)
-	}
-	q.backlogRefused = time.Now()
-}
+func (q *workQueue) backlogPlace() string { return "the backlog queues of " + q.name }
 
 func (c *channel) BacklogQueues() scheduler.BacklogQueues {
-	c.queue.mu.Lock()
-	defer c.queue.mu.Unlock()
 	queues := scheduler.BacklogQueues{Count: layout.BacklogQueues, Beyond: 16, TTL: layout.BacklogTTL}
-	if time.Since(c.queue.backlogRefused) < doWithoutFor {
+	if c.client.bypasses.has(c.queue.backlogPlace()) {
 		queues.Count = 0
 	}
 	return queues
@@ -74,8 +55,8 @@ func (c *channel) Release(ctx context.Context, number, count int) (records []del
 		}
 		copies := make([]outgoing, len(taken))
 		for i, d := range taken {
-			original := wire.Original(d, c.queue.name)
-			copies[i].Message = confirm.Message{RoutingKey: c.queue.name, Publishing: wire.Woken(d, original.Exchange, original.RoutingKey)}
+			lookup := wire.Lookup(d.Headers)
+			copies[i].Message = confirm.Message{RoutingKey: c.queue.name, Publishing: wire.Woken(d, lookup(wire.HeaderExchange), lookup(wire.HeaderRoutingKey))}
 		}
 		failures := c.client.store(ctx, copies...)
 		allMoved := cmp.Or(failures...) == nil
@@ -91,7 +72,7 @@ func (c *channel) Release(ctx context.Context, number, count int) (records []del
 	})
 	isMissing := link.HasCode(err, amqp091.NotFound)
 	if link.HasCode(err, amqp091.AccessRefused) {
-		c.queue.noteBacklogRefusal(err)
+		c.client.bypasses.begin(c.queue.backlogPlace(), err)
 		isMissing = errors.Is(topology.Exists(conn, topology.Plan{Queues: []topology.Queue{queue}}), topology.ErrMissing)
 	}
 	if isMissing {

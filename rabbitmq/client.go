@@ -60,7 +60,7 @@ type Client struct {
 	policies *policyGuard
 	pauses   *pauseWatcher
 	group    *scheduler.Group
-	tiers    stalledTiers
+	bypasses bypasses
 	openCtx  context.Context // ends at Close
 	end      context.CancelFunc
 
@@ -87,7 +87,7 @@ func Connect(config Config) (*Client, error) {
 	}
 	c.openCtx, c.end = context.WithCancel(context.Background())
 	c.group = scheduler.NewGroup(c.openCtx)
-	c.tiers.link, c.tiers.logger = c.publish, config.Logger
+	c.bypasses.link, c.bypasses.logger = c.publish, config.Logger
 	c.sender = confirm.NewSender(c.publish)
 	c.declarer = newDeclarer(c.openCtx, control, config.Scheme)
 	c.pauses = newPauseWatcher(c)

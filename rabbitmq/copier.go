@@ -70,19 +70,10 @@ func (h *copier) Delay(ctx context.Context, wait scheduler.Wait, record delivery
 	if h.toSuspects {
 		return h.store(ctx, c.toQueue(c.config.Scheme.Suspects(h.queue.name), p))
 	}
-	out, err := h.queue.toWait(wait, p)
-	if err != nil {
-		return err
-	}
-	out.onConfirmed = wait.OnConfirmed
-	if !wait.Listed || h.queue.ephemeral() {
+	return h.queue.wait(ctx, wait, p, func(ctx context.Context, out outgoing) error {
+		out.onConfirmed = wait.OnConfirmed
 		return h.store(ctx, out)
-	}
-	if answered, err := c.tiers.try(ctx, out.RoutingKey, func(ctx context.Context) error { return h.store(ctx, out) }); answered {
-		return err
-	}
-	wait.Listed = false
-	return h.Delay(ctx, wait, record)
+	})
 }
 
 func (h *copier) Park(ctx context.Context, record delivery.Record) error {

@@ -17,9 +17,6 @@ const ttlSetWithin = time.Second
 // setsTTLLate is true of an unknown version, 0.0, too.
 func setsTTLLate(major, minor int) bool { return major < 4 || major == 4 && minor < 2 }
 
-// guardTTL notes that the message's first queue has this TTL.
-func (c *Client) guardTTL(out *outgoing, ttl time.Duration) { out.firstTTL = ttl }
-
 // applyTTLGuard runs just before sending, since a reconnect can bring another version.
 func (c *Client) applyTTLGuard(ctx context.Context, out *outgoing, declared declarations) error {
 	if out.firstTTL == 0 {

@@ -20,8 +20,6 @@ type outgoing struct {
 	confirm.Message
 	// declare, if set, makes sure that the message's queues were declared after since.
 	declare func(ctx context.Context, since time.Time) (declarations, error)
-	// fallback, if set, returns the message to send in its place if the broker refuses to declare its queues.
-	fallback func(refusal error) outgoing
 	// mayBeUnroutable says that the bindings are not ours, so declaring again cannot mend them.
 	mayBeUnroutable bool
 	// waitUntilDurable sends the message only once its queues have aged.
@@ -52,14 +50,13 @@ func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp
 
 func (c *Client) along(route layout.Route, routingKey string, p amqp091.Publishing) outgoing {
 	maps.Copy(p.Headers, route.Headers)
-	out := outgoing{
+	return outgoing{
 		Message: confirm.Message{Exchange: route.Exchange, RoutingKey: routingKey, Publishing: p},
 		declare: func(ctx context.Context, since time.Time) (declarations, error) {
 			return c.declarer.route(ctx, since, route)
 		},
+		firstTTL: route.Rungs[0],
 	}
-	c.guardTTL(&out, route.Rungs[0])
-	return out
 }
 
 // store returns an error for each message: nil once it is confirmed, routed, and in a queue
@@ -83,6 +80,17 @@ func (c *Client) store(ctx context.Context, batch ...outgoing) []error {
 	return errs
 }
 
+// refusedDeclare is the error of a message that was not sent, since the broker would not declare its queues.
+type refusedDeclare struct{ error }
+
+func (r refusedDeclare) Unwrap() error { return r.error }
+
+// isRefusal includes an internal error, since a quorum queue whose start timed out can leave
+// a process behind that fails every later declare of its name.
+func isRefusal(err error) bool {
+	return link.HasCode(err, amqp091.AccessRefused) || link.HasCode(err, amqp091.PreconditionFailed) || link.HasCode(err, amqp091.InternalError)
+}
+
 func (out *outgoing) needsRedeclare(err error) bool {
 	if errors.Is(err, scheduler.ErrUnroutable) {
 		return out.declare != nil && !out.mayBeUnroutable
@@ -97,10 +105,8 @@ func (c *Client) storeOnce(ctx context.Context, since time.Time, batch []outgoin
 		if out.declare != nil {
 			declared[i], errs[i] = out.declare(ctx, since)
 		}
-		if out.fallback != nil && (link.HasCode(errs[i], amqp091.AccessRefused) || link.HasCode(errs[i], amqp091.PreconditionFailed)) {
-			batch[i] = out.fallback(errs[i])
-			batch[i].waitUntilDurable, batch[i].onConfirmed = out.waitUntilDurable, out.onConfirmed
-			declared[i], errs[i] = batch[i].declare(ctx, since)
+		if isRefusal(errs[i]) {
+			errs[i] = refusedDeclare{errs[i]}
 		}
 	}
 	messages := make([]confirm.Message, 0, len(batch))

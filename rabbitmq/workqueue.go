@@ -16,9 +16,6 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
-// After the broker refuses a work queue a rung or a backlog queue, it does without them for this long.
-const doWithoutFor = time.Minute
-
 // workQueue is a queue that a handler reads, and the queues that serve it.
 type workQueue struct {
 	client    *Client
@@ -30,10 +27,6 @@ type workQueue struct {
 	mu       sync.Mutex
 	listed   []time.Duration
 	expiring map[string]struct{}
-	// rungsRefused is when the broker last refused to declare a rung of its own.
-	rungsRefused time.Time
-	// backlogRefused is the same of a backlog queue, or of reading one.
-	backlogRefused time.Time
 }
 
 func (c *Client) newWorkQueue(params amqp.BuildTopologyParams, config amqp.Config) *workQueue {
@@ -55,7 +48,7 @@ func (q *workQueue) newSubscription() *scheduler.Subscription {
 			q.expect(delays)
 			go func() {
 				if err := q.prepare(c.openCtx, time.Time{}); err != nil && c.openCtx.Err() == nil {
-					c.config.Logger.Error("cannot declare a retry tier; a message that needs it will stay unacknowledged", "queue", q.name, "error", err)
+					c.config.Logger.Error("cannot declare a retry tier; a message that needs it will try the ladder", "queue", q.name, "error", err)
 				}
 			}()
 		},
@@ -90,17 +83,40 @@ func (q *workQueue) prepare(ctx context.Context, since time.Time) error {
 	return err
 }
 
-// toWait addresses a copy that is to come back after wait.
-func (q *workQueue) toWait(wait scheduler.Wait, p amqp091.Publishing) (outgoing, error) {
+// wait stores a copy that is to come back. If its tier or backlog queue cannot be used, it
+// waits in the queue's own rungs, and failing those in the shared ones.
+func (q *workQueue) wait(ctx context.Context, wait scheduler.Wait, p amqp091.Publishing, store func(context.Context, outgoing) error) error {
+	c := q.client
+	try := func(place string, out outgoing) (bool, error) {
+		return c.bypasses.try(ctx, place, func(ctx context.Context) error { return store(ctx, out) })
+	}
 	switch {
 	case q.ephemeral():
-		return q.toExpiringTier(wait, p), nil
+		return store(ctx, q.toExpiringTier(wait, p))
 	case wait.Listed:
-		return q.toTier(wait.Delay, p), nil
+		out := q.toTier(wait.Delay, p)
+		if done, err := try(out.RoutingKey, out); done {
+			return err
+		}
 	case wait.Backlog > 0:
-		return q.toBacklog(wait, p), nil
+		if done, err := try(q.backlogPlace(), q.toTier(layout.BacklogDelay(wait.Backlog), p)); done {
+			return err
+		}
 	}
-	return q.toRungs(wait.Delay, p)
+
+	route, err := layout.Of(c.config.Scheme).RetryRoute(wait.Delay, p.Priority, q.name)
+	if err != nil {
+		return err
+	}
+	c.policies.keeper.Add(route.Queues[:len(route.Rungs)]...)
+	if done, err := try("the own rungs of "+q.name, c.along(route, q.name, p)); done {
+		return err
+	}
+	shared, err := c.downLadder(wait.Delay, topology.Destination{RoutingKey: q.name}, p)
+	if err != nil {
+		return err
+	}
+	return store(ctx, shared)
 }
 
 func (q *workQueue) toTier(delay time.Duration, p amqp091.Publishing) outgoing {
@@ -108,38 +124,8 @@ func (q *workQueue) toTier(delay time.Duration, p amqp091.Publishing) outgoing {
 	tier := c.config.Scheme.Tier(q.name, delay, p.Priority)
 	c.policies.keeper.Add(tier)
 	out := c.toQueue(tier, p)
-	c.guardTTL(&out, delay)
+	out.firstTTL = delay
 	return out
-}
-
-// toRungs prefers the queue's own rungs. A login that may not declare them, or a broker at
-// its limit of queues, must not stall retries that the shared rungs can take.
-func (q *workQueue) toRungs(delay time.Duration, p amqp091.Publishing) (outgoing, error) {
-	c := q.client
-	shared := func() (outgoing, error) { return c.downLadder(delay, topology.Destination{RoutingKey: q.name}, p) }
-	q.mu.Lock()
-	refused := q.rungsRefused
-	q.mu.Unlock()
-	if time.Since(refused) < doWithoutFor {
-		return shared()
-	}
-	route, err := layout.Of(c.config.Scheme).RetryRoute(delay, p.Priority, q.name)
-	if err != nil {
-		return outgoing{}, err
-	}
-	c.policies.keeper.Add(route.Queues[:len(route.Rungs)]...)
-	out := c.along(route, q.name, p)
-	out.fallback = func(refusal error) outgoing {
-		q.mu.Lock()
-		defer q.mu.Unlock()
-		if q.rungsRefused.IsZero() {
-			c.config.Logger.Warn("cannot declare a queue's own rungs; its retries wait in the shared ladder, and are not counted under it", "queue", q.name, "error", refusal)
-		}
-		q.rungsRefused = time.Now()
-		out, _ := shared() // the delay is known to be in range
-		return out
-	}
-	return out, nil
 }
 
 // toExpiringTier avoids the ladder, whose exit queue would outlive an ephemeral queue.

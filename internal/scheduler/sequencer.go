@@ -127,7 +127,13 @@ func (q *sequencer) toPrepare(batch []*held) []*held {
 		k := q.keys[h.key]
 		return k != nil && k.book.Open() && k.awaitsRetry()
 	})
-	turn := func(h *held) uint64 { return cmp.Or(ticket.Parse(h.Record.Ticket).Number, math.MaxUint64) }
+	tickets := map[*held]uint64{}
+	for _, h := range batch {
+		if h.Record.Ticket != "" {
+			tickets[h] = ticket.Parse(h.Record.Ticket).Number
+		}
+	}
+	turn := func(h *held) uint64 { return cmp.Or(tickets[h], math.MaxUint64) }
 	slices.SortStableFunc(batch, func(a, b *held) int { return cmp.Compare(turn(a), turn(b)) })
 	return batch
 }

@@ -141,6 +141,7 @@ func TestBrokerFaults(t *testing.T) {
 	t.Run("jobs near and past the consumer timeout", func(t *testing.T) { testConsumerTimeout(t, broker) })
 
 	t.Run("killed under load, with a transient queue gone afterwards", func(t *testing.T) {
+		broker.ShortenHolds() // the tier may start before its work queue does
 		r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(broker.URL(), "quorum"), Default: withSteps(200 * ms)})
 		r.Router.AddConsumerHandler("transient", r.Queue+"-t", r.Subscriber(millpond.SubscriberConfig{AMQP: amqp.NewNonDurablePubSubConfig(r.URL, amqp.GenerateQueueNameTopicName)}), failOnce)
 		var handled sync.Map
@@ -183,6 +184,20 @@ func TestBrokerFaults(t *testing.T) {
 		r.Send(r.Queue, numbered(300)...)
 		r.Send(r.Queue+"-other", numbered(10)...)
 		r.Await(delivery.Handled, 1+300+10)
+	})
+
+	t.Run("a tier and a rung that the broker can no longer make hold up no retry", func(t *testing.T) {
+		var logs logBuffer
+		r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(broker.URL(), "classic"), Default: withSteps(50 * ms), Logger: logs.logger()})
+		// A start that fails can leave the queue's process behind, and its name is then taken.
+		broker.Ctl("eval", fmt.Sprintf(`[register(Name, spawn(timer, sleep, [infinity])) ||
+			Name <- ['%%2F_%[1]s.retry.50ms', '%%2F_millpond.delay.50ms.for.%[1]s']].`, r.Queue))
+		r.Handle(4, failOnce)
+
+		r.Send(r.Queue, numbered(20)...)
+		r.Await(delivery.Handled, 20)
+		assert.Regexp(t, `place=\w+.retry.50ms .*cluster_not_formed`, logs.String())
+		assert.Regexp(t, `place="the own rungs of \w+" .*cluster_not_formed`, logs.String())
 	})
 
 	t.Run("a memory alarm, then a failure, then Close", func(t *testing.T) {

@@ -6,7 +6,6 @@ import (
 	"strings"
 	"testing"
 
-	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -34,10 +33,7 @@ func instance(t *testing.T, config amqp.Config, queue string, stock bool) *testp
 	r.Queue = queue
 	sub := r.Subscriber(millpond.SubscriberConfig{})
 	if stock {
-		adapted, err := r.Adapt(config)
-		require.NoError(t, err)
-		sub, err = amqp.NewSubscriber(adapted, watermill.NopLogger{})
-		require.NoError(t, err)
+		sub = stockSubscriber(t, r, config)
 	}
 	r.Router.AddConsumerHandler("handler", queue, sub, func(*message.Message) error { return nil })
 	r.Run()

@@ -18,13 +18,17 @@ import (
 	"github.com/millpond-go/millpond/rabbitmq"
 )
 
-func subscribeStock(t *testing.T, r *testpond.Service) error {
-	config, err := r.Adapt(amqp.NewDurableQueueConfig(r.URL))
+func stockSubscriber(t *testing.T, r *testpond.Service, config amqp.Config) *amqp.Subscriber {
+	config, err := r.Adapt(config)
 	require.NoError(t, err)
 	subscriber, err := amqp.NewSubscriber(config, watermill.NopLogger{})
 	require.NoError(t, err)
 	t.Cleanup(func() { _ = subscriber.Close() })
-	_, err = subscriber.Subscribe(t.Context(), r.Queue)
+	return subscriber
+}
+
+func subscribeStock(t *testing.T, r *testpond.Service) error {
+	_, err := stockSubscriber(t, r, amqp.NewDurableQueueConfig(r.URL)).Subscribe(t.Context(), r.Queue)
 	return err
 }
 

@@ -5,6 +5,7 @@ import (
 	"path/filepath"
 	"regexp"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 	"time"
@@ -16,6 +17,7 @@ const startTimeout = 3 * time.Minute
 
 var (
 	readyLine = regexp.MustCompile(`(?i)epmd running|startup complete|ready to accept connections|sentinel id is`)
+	errorLine = regexp.MustCompile(`.*\[error\].{0,300}`)
 	// Postgres will not start until the backends of its killed predecessor have noticed and left.
 	tryAgainLine = regexp.MustCompile(`shared memory block .* is still in use`)
 )
@@ -69,6 +71,9 @@ func newServer(t testing.TB, kind, url string, args []string) *Server {
 			s.stop(syscall.SIGQUIT) // As quick, and it waits for its children.
 		}
 		s.Kill()
+		if t.Failed() {
+			s.logFirstErrors()
+		}
 		require.NoError(t, os.RemoveAll(dir))
 	})
 	return s
@@ -110,6 +115,17 @@ func (s *Server) launch() {
 	cmd.Stdout, cmd.Stderr = log, log
 	s.process, err = startProcess(cmd)
 	require.NoError(s.t, err)
+}
+
+// logFirstErrors shows a failure that began in the server. Lookups of missing queues are routine.
+func (s *Server) logFirstErrors() {
+	log, _ := os.ReadFile(s.logPath()) // it may never have started
+	lines := slices.DeleteFunc(errorLine.FindAllString(string(log), -1), func(line string) bool {
+		return strings.Contains(line, "not_found") || strings.Contains(line, "Channel error on connection")
+	})
+	if len(lines) > 0 {
+		s.t.Logf("%s logged, since it last started:\n%s", s.kind, strings.Join(lines[:min(len(lines), 20)], "\n"))
+	}
 }
 
 func (s *Server) logPath() string { return filepath.Join(s.dir, "server.log") }
