@@ -85,8 +85,7 @@ type refusedDeclare struct{ error }
 
 func (r refusedDeclare) Unwrap() error { return r.error }
 
-// isRefusal includes an internal error, since a quorum queue whose start timed out can leave
-// a process behind that fails every later declare of its name.
+// isRefusal includes an internal error, which is how the broker reports a quorum queue that failed to start.
 func isRefusal(err error) bool {
 	return link.HasCode(err, amqp091.AccessRefused) || link.HasCode(err, amqp091.PreconditionFailed) || link.HasCode(err, amqp091.InternalError)
 }

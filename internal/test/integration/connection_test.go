@@ -186,10 +186,10 @@ func TestBrokerFaults(t *testing.T) {
 		r.Await(delivery.Handled, 1+300+10)
 	})
 
-	t.Run("a tier and a rung that the broker can no longer make hold up no retry", func(t *testing.T) {
+	t.Run("a tier and a rung that fail to start hold up no retry", func(t *testing.T) {
 		var logs logBuffer
 		r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(broker.URL(), "classic"), Default: withSteps(50 * ms), Logger: logs.logger()})
-		// A start that fails can leave the queue's process behind, and its name is then taken.
+		// A quorum queue cannot start while another process has its name.
 		broker.Ctl("eval", fmt.Sprintf(`[register(Name, spawn(timer, sleep, [infinity])) ||
 			Name <- ['%%2F_%[1]s.retry.50ms', '%%2F_millpond.delay.50ms.for.%[1]s']].`, r.Queue))
 		r.Handle(4, failOnce)
