@@ -75,6 +75,10 @@ func (k *keyState) beforeCopy(h *held, c *pendingCopy) {
 // copied takes what became of a copy, which for one that was given up is known only now.
 func (k *keyState) copied(h *held) {
 	b, n := k.book, h.place.number
+	if b != nil && b.Uncopied.Has(n) {
+		b.Uncopied = b.Uncopied.Without(n, n)
+		k.changed()
+	}
 	switch kind := h.fate.kind; {
 	case b == nil || n < b.Next:
 	case kind != delivery.Parked && kind != delivery.Rejected:

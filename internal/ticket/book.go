@@ -18,6 +18,9 @@ type Book struct {
 	// Runs are the tickets that count, in order. One that was given up is in none.
 	Runs   []Run  `json:"runs"`
 	Recent Recent `json:"recent,omitzero"`
+	// Uncopied are the tickets yet to have their turn whose only message is the one that they were
+	// issued to. It is not acked until the store has the book without its ticket here.
+	Uncopied Numbers `json:"uncopied,omitempty"`
 	// MayBeShared says that two equal messages with no ID may have been given one ticket.
 	MayBeShared bool `json:"may_be_shared,omitzero"`
 
@@ -74,7 +77,8 @@ func (b *Book) Issue(fingerprint uint64) uint64 {
 	} else {
 		b.Runs = append(b.Runs, Run{b.series, b.Last, b.Last})
 	}
-	b.Recent = append(b.Recent, recent{fingerprint: fingerprint, own: true})
+	b.Recent = append(b.Recent, recent{fingerprint: fingerprint})
+	b.Uncopied = b.Uncopied.With(b.Last)
 	return b.Last
 }
 
@@ -111,7 +115,7 @@ func (b *Book) GiveUp(from, to uint64) {
 	if j < len(b.Runs) {
 		b.Runs[j].From = max(b.Runs[j].From, to+1)
 	}
-	b.Runs = slices.Replace(b.Runs, i, j, kept...)
+	b.Runs, b.Uncopied = slices.Replace(b.Runs, i, j, kept...), b.Uncopied.Without(from, to)
 	b.skipGaps()
 }
 
@@ -122,7 +126,7 @@ func (b *Book) skipGaps() {
 	} else {
 		b.Next = b.Last + 1
 	}
-	b.Runs = b.Runs[max(0, i-maxPastRuns):]
+	b.Runs, b.Uncopied = b.Runs[max(0, i-maxPastRuns):], b.Uncopied.Without(0, b.Next-1)
 	b.Parked = b.Parked && b.Next <= b.LastParked
 }
 

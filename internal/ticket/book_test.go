@@ -71,12 +71,14 @@ func TestABookThatIsRolledBackDoesNotIssueALostTicketAgain(t *testing.T) {
 	assert.True(t, rolledBack.Knows(tickets[1]))
 }
 
-func TestARedeliveryRecallsEachTicketOnceAndTheLastFirst(t *testing.T) {
-	b, _ := bookOf(10, 20, 10)
+func TestARedeliveryRecallsEachTicketOnceAndThoseWithNoCopyFirst(t *testing.T) {
+	b, _ := bookOf(10, 20, 10, 10, 10)
+	b.Uncopied = Numbers{{3, 4}}
 	assert.Zero(t, b.Recall(10), "on the channel that it was issued on")
 	b = reloaded(t, b)
 	b.ExpectRedeliveries()
-	assert.Equal(t, []uint64{3, 1, 0, 0, 2}, []uint64{b.Recall(10), b.Recall(10), b.Recall(10), b.Recall(30), b.Recall(20)})
+	assert.Equal(t, []uint64{3, 4, 5, 1, 0}, []uint64{b.Recall(10), b.Recall(10), b.Recall(10), b.Recall(10), b.Recall(10)})
+	assert.Equal(t, []uint64{0, 2}, []uint64{b.Recall(30), b.Recall(20)})
 }
 
 func TestAFingerprintIsKeptUntilADeliveryShowsThatItsAckArrived(t *testing.T) {

@@ -20,8 +20,6 @@ type Recent []recent
 type recent struct {
 	fingerprint uint64
 	acked       time.Time
-	// own marks one that this process has had, and so knows whether it was acked.
-	own bool
 	// expected marks one that was issued on an earlier channel, and has not come again.
 	expected bool
 }
@@ -66,11 +64,14 @@ func (b *Book) ExpectRedeliveries() {
 }
 
 // Recall returns the number that a redelivered message was given on an earlier channel, or zero.
-// Of equal messages the likeliest to have no copy comes first: the last, of the unacked if there are any.
+// Of equal messages it takes the first that has no copy, or else the last, of the unacked if there are any.
 func (b *Book) Recall(fingerprint uint64) (number uint64) {
 	var found *recent
 	consider := func(r *recent, n uint64) {
-		if r.expected && r.fingerprint == fingerprint && (found == nil || r.acked.IsZero() || !found.acked.IsZero()) {
+		if !r.expected || r.fingerprint != fingerprint || b.Uncopied.Has(number) {
+			return
+		}
+		if found == nil || r.acked.IsZero() || !found.acked.IsZero() {
 			found, number = r, n
 		}
 	}
@@ -81,7 +82,7 @@ func (b *Book) Recall(fingerprint uint64) (number uint64) {
 		consider(&b.Recent[i], b.firstRecent()+uint64(i))
 	}
 	if found != nil {
-		*found = recent{fingerprint: fingerprint, own: true}
+		*found = recent{fingerprint: fingerprint}
 	}
 	return number
 }
@@ -94,18 +95,18 @@ func (b *Book) Acked(n uint64) {
 }
 
 // EndRedeliveries follows a first delivery. The first time on a channel, it returns the tickets
-// whose messages this process never acked and has not seen again.
-func (b *Book) EndRedeliveries() (unacked []uint64) {
+// that have no copy, and whose messages have not come again.
+func (b *Book) EndRedeliveries() (missing []uint64) {
 	for len(b.unreturned) > 0 && b.unreturned[0].number < b.Next {
 		b.unreturned = b.unreturned[1:]
 	}
 	for i := 0; b.expects && i < len(b.Recent); i++ {
-		if r, n := b.Recent[i], b.firstRecent()+uint64(i); r.expected && r.own && r.acked.IsZero() && n >= b.Next {
-			unacked = append(unacked, n)
+		if n := b.firstRecent() + uint64(i); b.Recent[i].expected && b.Uncopied.Has(n) {
+			missing = append(missing, n)
 		}
 	}
 	b.expects = false
-	return unacked
+	return missing
 }
 
 // ForgetAcked takes the time when a first delivery arrived, which shows that the channel was sound then.

@@ -268,21 +268,30 @@ func TestABacklogWhoseBookIsLostGoesOnAtOnce(t *testing.T) {
 }
 
 func TestAKeyDoesNotWaitForAMessageThatTheBrokerLostBeforeConfirmingIt(t *testing.T) {
-	scenario(t, func(w *world) {
-		w.classic = true
-		in := w.join(0)
-		w.send("a", 0, retry.Snooze(2*time.Second))
-		time.Sleep(100 * ms)
-		w.on("copying", func(*instance) {
-			unwritten := in.channel.live.unacked[0]
-			w.excuse(unwritten.job, "vanishes")
-			unwritten.gone, in.channel.live.unacked = true, nil
-			in.channel.lose(0)
+	t.Parallel()
+	for name, handsOver := range map[string]bool{"under the same owner": false, "under the next": true} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(w *world) {
+				w.classic = true
+				in := w.join(0)
+				w.send("a", 0, retry.Snooze(8*time.Second))
+				time.Sleep(100 * ms)
+				w.on("copying", func(*instance) {
+					unwritten := in.channel.live.unacked[0]
+					w.excuse(unwritten.job, "vanishes")
+					unwritten.gone, in.channel.live.unacked = true, nil
+					if in.channel.lose(0); handsOver {
+						w.over = true
+						in.crash()
+					}
+				})
+				w.send("a", 0)
+				time.Sleep(time.Second)
+				w.join(1)
+				w.assertHandled(w.send("a", 0), 8*time.Second)
+			})
 		})
-		w.send("a", 0)
-		time.Sleep(time.Second)
-		w.assertHandled(w.send("a", 0), 3*time.Second)
-	})
+	}
 }
 
 func TestAMessageThatIsReturnedLateKeepsItsTicket(t *testing.T) {
