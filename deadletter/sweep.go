@@ -115,7 +115,7 @@ func (s *rungSweep) read(ctx context.Context, left int) error {
 		}
 		b, heldBefore := &batch{maxBytes: pageBytes}, s.held
 		size = min(size, left, maxSweepBatch)
-		_, err := quorum.Take(ch.Channel, s.rung.Name, fmt.Sprintf("millpond-sweep-%09d", batches), size, b.add)
+		err := quorum.Take(ch.Channel, s.rung.Name, fmt.Sprintf("millpond-sweep-%09d", batches), size, b.add)
 		taken := b.len()
 		if err == nil && taken > 0 {
 			mayStop = !b.messages[taken-1].Redelivered

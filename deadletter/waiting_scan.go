@@ -75,7 +75,7 @@ func (s *waitingScan) readBatch(ctx context.Context, queue Tier, size int) (took
 	defer func() { _ = ch.Close() }()
 	b := &batch{maxBytes: s.MaxBytes}
 	defer b.close()
-	if _, err := quorum.Take(ch.Channel, queue.Name, "millpond-waiting", size, b.add); err != nil {
+	if err := quorum.Take(ch.Channel, queue.Name, "millpond-waiting", size, b.add); err != nil {
 		return took, err
 	}
 	took = takenBatch{all: b.len(), nextSize: b.nextSize(b.len()), dry: b.len() < size}

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"strings"
 	"time"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -18,14 +19,12 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
+const backlogConsumer = "millpond-backlog"
+
 func (q *workQueue) backlogPlace() string { return "the backlog queues of " + q.name }
 
 func (c *channel) BacklogQueues() scheduler.BacklogQueues {
-	queues := scheduler.BacklogQueues{Count: layout.BacklogQueues, Beyond: 16, TTL: layout.BacklogTTL}
-	if c.client.bypasses.has(c.queue.backlogPlace()) {
-		queues.Count = 0
-	}
-	return queues
+	return scheduler.BacklogQueues{Count: layout.BacklogQueues, Bypassed: c.client.bypasses.has(c.queue.backlogPlace()), Beyond: 16, TTL: layout.BacklogTTL}
 }
 
 func (c *channel) backlogQueue(number int) topology.Queue {
@@ -50,7 +49,7 @@ func (c *channel) Release(ctx context.Context, number, count int) (records []del
 	}
 	err = link.OnChannel(conn, func(ch *amqp091.Channel) (err error) {
 		var taken []amqp091.Delivery
-		if isEmpty, err = quorum.Take(ch, queue.Name, "millpond-backlog", count, func(d amqp091.Delivery) { taken = append(taken, d) }); err != nil {
+		if taken, isEmpty, err = quorum.Hold(ch, queue.Name, backlogConsumer, count); err != nil {
 			return err
 		}
 		copies := make([]outgoing, len(taken))
@@ -60,6 +59,9 @@ func (c *channel) Release(ctx context.Context, number, count int) (records []del
 		}
 		failures := c.client.store(ctx, copies...)
 		allMoved := cmp.Or(failures...) == nil
+		if allMoved && len(taken) == count { // or the ack would fetch as many again
+			err = ch.Cancel(backlogConsumer, false)
+		}
 		for i, d := range taken {
 			if err = cmp.Or(err, failures[i]); failures[i] != nil {
 				continue
@@ -70,7 +72,7 @@ func (c *channel) Release(ctx context.Context, number, count int) (records []del
 		}
 		return err
 	})
-	isMissing := link.HasCode(err, amqp091.NotFound)
+	isMissing := link.HasCode(err, amqp091.NotFound) && strings.Contains(err.Error(), "no queue") // one that is down has this code too
 	if link.HasCode(err, amqp091.AccessRefused) {
 		c.client.bypasses.begin(c.queue.backlogPlace(), err)
 		isMissing = errors.Is(topology.Exists(conn, topology.Plan{Queues: []topology.Queue{queue}}), topology.ErrMissing)

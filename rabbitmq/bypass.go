@@ -5,9 +5,13 @@ import (
 	"errors"
 	"log/slog"
 	"sync"
+	"sync/atomic"
 	"time"
 
+	amqp091 "github.com/rabbitmq/amqp091-go"
+
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/scheduler"
 )
 
 const (
@@ -18,6 +22,8 @@ const (
 
 var errStalled = errors.New("the queue does not answer")
 
+type storeFunc func(context.Context, outgoing) error
+
 // bypasses remembers the places to wait that the broker refuses to declare, or that do not
 // confirm, as when they have lost their leader. A place is a tier, or all of a work queue's
 // own rungs or backlog queues. Its copies wait elsewhere meanwhile.
@@ -27,33 +33,69 @@ type bypasses struct {
 	until  sync.Map // place → time.Time
 }
 
-// try runs store unless the place is bypassed, and reports whether the copy needs no other place.
+// try stores a copy unless its place is bypassed, and reports whether the copy needs no other place.
 // Once a minute, one copy finds out whether the place is back.
-func (b *bypasses) try(ctx context.Context, place string, store func(context.Context) error) (done bool, err error) {
+func (b *bypasses) try(ctx context.Context, place string, out outgoing, store storeFunc) (done bool, err error) {
 	until, bypassed := b.until.Load(place)
 	if bypassed && (time.Now().Before(until.(time.Time)) || !b.until.CompareAndSwap(place, until, time.Now().Add(bypassFor))) {
 		return false, nil
 	}
 	ctx, cancel := context.WithCancelCause(ctx)
 	defer cancel(nil)
-	defer time.AfterFunc(stalledAfter, func() {
-		if !b.link.Alarmed() { // every place would be blocked, and both copies would land
-			cancel(errStalled)
-		}
-	}).Stop()
 
-	err = store(ctx)
-	if err != nil && errors.Is(context.Cause(ctx), errStalled) {
-		err = errors.Join(errStalled, err)
+	// Declaring has its own time limit, since a copy that is given up once sent may land beside the next.
+	stop := b.cancelIfStalled(ctx, cancel)
+	_, err = out.declare(ctx, time.Time{})
+	stop()
+	refused := isRefusal(err)
+	if err == nil {
+		stop, next := b.cancelIfStalled(ctx, cancel), out.onConfirmed
+		out.onConfirmed = func() {
+			if stop(); next != nil {
+				next()
+			}
+		}
+		err = store(ctx, out)
+		stop()
 	}
-	if _, refused := errors.AsType[refusedDeclare](err); refused || errors.Is(err, errStalled) {
+
+	switch {
+	case err != nil && errors.Is(context.Cause(ctx), errStalled):
+		b.begin(place, errors.Join(errStalled, err))
+	case refused:
 		b.begin(place, err)
-		return false, nil
+	default:
+		if bypassed && err == nil {
+			b.until.Delete(place)
+		}
+		return true, err
 	}
-	if bypassed {
-		b.until.Delete(place)
+	return false, nil
+}
+
+// cancelIfStalled counts only the time since the last alarm, which blocks every place alike.
+func (b *bypasses) cancelIfStalled(ctx context.Context, cancel context.CancelCauseFunc) (stop func()) {
+	var stopped atomic.Bool
+	timer := time.AfterFunc(time.Second, func() {
+		for quiet := time.Second; quiet < stalledAfter; quiet += time.Second {
+			if scheduler.Sleep(ctx, time.Second) != nil || stopped.Load() {
+				return
+			}
+			if b.link.Alarmed() {
+				quiet = 0
+			}
+		}
+		cancel(errStalled)
+	})
+	return func() {
+		stopped.Store(true)
+		timer.Stop()
 	}
-	return true, err
+}
+
+// isRefusal includes an internal error, which is how the broker reports a quorum queue that failed to start.
+func isRefusal(err error) bool {
+	return link.HasCode(err, amqp091.AccessRefused) || link.HasCode(err, amqp091.PreconditionFailed) || link.HasCode(err, amqp091.InternalError)
 }
 
 func (b *bypasses) begin(place string, why error) {

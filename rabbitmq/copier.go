@@ -70,10 +70,7 @@ func (h *copier) Delay(ctx context.Context, wait scheduler.Wait, record delivery
 	if h.toSuspects {
 		return h.store(ctx, c.toQueue(c.config.Scheme.Suspects(h.queue.name), p))
 	}
-	return h.queue.wait(ctx, wait, p, func(ctx context.Context, out outgoing) error {
-		out.onConfirmed = wait.OnConfirmed
-		return h.store(ctx, out)
-	})
+	return h.queue.wait(ctx, wait, p, h.store)
 }
 
 func (h *copier) Park(ctx context.Context, record delivery.Record) error {

@@ -80,16 +80,6 @@ func (c *Client) store(ctx context.Context, batch ...outgoing) []error {
 	return errs
 }
 
-// refusedDeclare is the error of a message that was not sent, since the broker would not declare its queues.
-type refusedDeclare struct{ error }
-
-func (r refusedDeclare) Unwrap() error { return r.error }
-
-// isRefusal includes an internal error, which is how the broker reports a quorum queue that failed to start.
-func isRefusal(err error) bool {
-	return link.HasCode(err, amqp091.AccessRefused) || link.HasCode(err, amqp091.PreconditionFailed) || link.HasCode(err, amqp091.InternalError)
-}
-
 func (out *outgoing) needsRedeclare(err error) bool {
 	if errors.Is(err, scheduler.ErrUnroutable) {
 		return out.declare != nil && !out.mayBeUnroutable
@@ -103,9 +93,6 @@ func (c *Client) storeOnce(ctx context.Context, since time.Time, batch []outgoin
 	for i, out := range batch { // all of them first, so that new queues age together
 		if out.declare != nil {
 			declared[i], errs[i] = out.declare(ctx, since)
-		}
-		if isRefusal(errs[i]) {
-			errs[i] = refusedDeclare{errs[i]}
 		}
 	}
 	messages := make([]confirm.Message, 0, len(batch))

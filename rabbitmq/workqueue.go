@@ -85,10 +85,11 @@ func (q *workQueue) prepare(ctx context.Context, since time.Time) error {
 
 // wait stores a copy that is to come back. If its tier or backlog queue cannot be used, it
 // waits in the queue's own rungs, and failing those in the shared ones.
-func (q *workQueue) wait(ctx context.Context, wait scheduler.Wait, p amqp091.Publishing, store func(context.Context, outgoing) error) error {
+func (q *workQueue) wait(ctx context.Context, wait scheduler.Wait, p amqp091.Publishing, store storeFunc) error {
 	c := q.client
 	try := func(place string, out outgoing) (bool, error) {
-		return c.bypasses.try(ctx, place, func(ctx context.Context) error { return store(ctx, out) })
+		out.onConfirmed = wait.OnConfirmed
+		return c.bypasses.try(ctx, place, out, store)
 	}
 	switch {
 	case q.ephemeral():
@@ -116,6 +117,7 @@ func (q *workQueue) wait(ctx context.Context, wait scheduler.Wait, p amqp091.Pub
 	if err != nil {
 		return err
 	}
+	shared.onConfirmed = wait.OnConfirmed
 	return store(ctx, shared)
 }
 

@@ -20,11 +20,32 @@ const (
 var ErrStalled = errors.New("is not answering, so what it holds is unknown")
 
 // Take passes count unacked messages of a delay queue to add, or fewer if it runs dry. It leaves no consumer.
+func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) error {
+	deliveries, _, err := consume(ch, queue, tag, count, add)
+	if err != nil {
+		return err
+	}
+	if err := ch.Cancel(tag, false); err != nil {
+		return err
+	}
+	for d := range deliveries {
+		add(d)
+	}
+	return nil
+}
+
+// Hold is [Take] that leaves its consumer. If the channel's node dies, the queue takes back what a
+// consumer had, but what a cancelled one had only once that node is back.
 // It reports whether the queue ran dry with no other reader, who might hold messages and put them back.
-func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) (isEmpty bool, err error) {
+func Hold(ch *amqp091.Channel, queue, tag string, count int) (held []amqp091.Delivery, isEmpty bool, err error) {
+	_, isEmpty, err = consume(ch, queue, tag, count, func(d amqp091.Delivery) { held = append(held, d) })
+	return held, isEmpty, err
+}
+
+func consume(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) (more <-chan amqp091.Delivery, isEmpty bool, err error) {
 	deliveries, err := link.Consume(ch, queue, tag, count)
 	if err != nil {
-		return false, err
+		return nil, false, err
 	}
 	// A steady trickle must not keep the batch open, so the checks do not wait for quiet.
 	check := time.NewTimer(dryCheck)
@@ -33,17 +54,17 @@ func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.De
 		select {
 		case d, open := <-deliveries:
 			if !open {
-				return false, errors.New("the queue was deleted, or the connection was lost")
+				return nil, false, errors.New("the queue was deleted, or the connection was lost")
 			}
 			add(d)
 			count, heard = count-1, time.Now()
 		case <-check.C:
 			if time.Since(heard) > stalledAfter {
-				return false, fmt.Errorf("it %w", ErrStalled)
+				return nil, false, fmt.Errorf("it %w", ErrStalled)
 			}
 			q, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
 			if err != nil {
-				return false, err
+				return nil, false, err
 			}
 			// A real answer counts our consumer. One more check lets what was sent before it arrive.
 			dry, emptied = emptied, q.Messages == 0 && q.Consumers > 0
@@ -51,11 +72,5 @@ func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.De
 			check.Reset(dryCheck)
 		}
 	}
-	if err := ch.Cancel(tag, false); err != nil {
-		return false, err
-	}
-	for d := range deliveries {
-		add(d)
-	}
-	return isEmpty, nil
+	return deliveries, isEmpty, nil
 }

@@ -19,8 +19,9 @@ func TestAQueueIsNotEmptyWhileAnotherReaderHoldsAMessage(t *testing.T) {
 	require.NoError(t, err)
 	require.NoError(t, first.Publish("", "q", false, false, amqp091.Publishing{}))
 	take := func(ch *amqp091.Channel, count int) (taken []amqp091.Delivery, isEmpty bool) {
-		isEmpty, err := quorum.Take(ch, "q", t.Name(), count, func(d amqp091.Delivery) { taken = append(taken, d) })
+		taken, isEmpty, err := quorum.Hold(ch, "q", t.Name(), count)
 		require.NoError(t, err)
+		require.NoError(t, ch.Cancel(t.Name(), false))
 		return taken, isEmpty
 	}
 

@@ -21,7 +21,7 @@ const (
 
 // Backlogger is a [Channel] whose work queue can have backlog queues.
 type Backlogger interface {
-	// BacklogQueues does not block. Its Count is zero while they cannot be used.
+	// BacklogQueues does not block.
 	BacklogQueues() BacklogQueues
 	// KeepBacklog keeps a queue that an earlier owner has filled from expiring. It does not block.
 	KeepBacklog(queue int)
@@ -33,6 +33,8 @@ type Backlogger interface {
 // BacklogQueues describes those of one work queue, which are numbered from 1.
 type BacklogQueues struct {
 	Count int
+	// Bypassed says that no more may be sent to them for now.
+	Bypassed bool
 	// Beyond is how far behind its key's first a message must be to wait in one.
 	Beyond uint64
 	// TTL is when the broker sends a message back unasked, so that none is stranded.
@@ -93,7 +95,9 @@ func (k *keyState) leftBacklog(number uint64) {
 }
 
 // mayBacklog is false of a message with a priority, which would overtake the others there.
-func (q *sequencer) mayBacklog(h *held) bool { return q.backlogQueues.Count > 0 && !h.HasPriority }
+func (q *sequencer) mayBacklog(h *held) bool {
+	return q.backlogQueues.Count > 0 && !q.backlogQueues.Bypassed && !h.HasPriority
+}
 
 // backlogFor enters a delivery in one of its key's backlogs. It returns nil if it is near, or none fits.
 func (k *keyState) backlogFor(h *held) *backlogQueue {

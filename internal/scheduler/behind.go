@@ -49,6 +49,15 @@ func (k *keyState) untilTurn(number uint64) time.Duration {
 	return time.Duration(min(max(0, before)*float64(k.sequencer.pace()), float64(span.Day)))
 }
 
+// longestGuess bounds how long a wrong pace can stall the key. With no backlog queue to wait in, the
+// bound grows, so that a message far behind is copied only a few times.
+func (k *keyState) longestGuess(h *held) time.Duration {
+	if k.sequencer.mayBacklog(h) {
+		return nearTurn
+	}
+	return max(nearTurn, time.Since(k.book.Since)/4, time.Duration(k.book.Behind())*minPace)
+}
+
 // isNear reports whether the message with this number, which it may not have yet, should wait in memory.
 func (k *keyState) isNear(number uint64) bool {
 	s, b := k.sequencer.scheduler, k.book
@@ -129,11 +138,7 @@ func (k *keyState) sendAway(h *held) {
 			return d.failUnder(q.Park, reason)
 		}
 	} else {
-		untilTurn := k.untilTurn(h.place.number)
-		if q.mayBacklog(h) { // it is a guess, and one that is too long stalls the key
-			untilTurn = min(untilTurn, nearTurn)
-		}
-		delay := (k.untilResume() + untilTurn).Truncate(100 * time.Millisecond) // which saves a rung
+		delay := (k.untilResume() + min(k.untilTurn(h.place.number), k.longestGuess(h))).Truncate(100 * time.Millisecond) // which saves a rung
 		wait := Wait{Delay: min(max(delay, 10*time.Millisecond), span.Max)}
 		if queue := k.backlogFor(h); queue != nil { // with a later due time it would count as early once it had expired
 			earlier, wait = queue.order.add(h), Wait{Delay: min(wait.Delay, q.backlogQueues.TTL), Backlog: queue.number}

@@ -48,7 +48,8 @@ func TestCluster(t *testing.T) {
 		c.killLeader("a work queue", lane.Queue()),
 	)
 	// On 3.10 a tier can go on asking the dead leader's node, and holds its messages until that is back.
-	if strings.HasPrefix(c.alive().Version(), "3.10.") {
+	if strings.HasPrefix(c.alive().Version(), "3.10.") || c.keepsDeliveries(r) {
+		t.Log("the dead node is brought back")
 		c.dead.Start()
 	}
 	r.assertPromisesKept(r.audit(c.alive().URL(), patience))
@@ -61,6 +62,17 @@ type cluster struct {
 
 func (c *cluster) alive() *testenv.RabbitMQ {
 	return c.nodes[slices.IndexFunc(c.nodes, func(node *testenv.RabbitMQ) bool { return node != c.dead })]
+}
+
+// keepsDeliveries reports whether a work queue never has everything acked. It keeps what a
+// replaced consumer had, for as long as that consumer's node is dead.
+func (c *cluster) keepsDeliveries(r *run) bool {
+	suspected := slices.Clone(r.settings.Lanes)
+	for deadline := time.Now().Add(patience / 3); len(suspected) > 0 && time.Now().Before(deadline); time.Sleep(time.Second) {
+		listing := c.alive().Ctl("list_queues", "name", "messages_unacknowledged")
+		suspected = slices.DeleteFunc(suspected, func(lane Lane) bool { return strings.Contains(listing, "\n"+lane.Queue()+"\t0\n") })
+	}
+	return len(suspected) > 0
 }
 
 // killLeader leaves the node down, so the run goes on only if the other two take over.

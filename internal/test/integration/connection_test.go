@@ -200,6 +200,8 @@ func TestBrokerFaults(t *testing.T) {
 		assert.Regexp(t, `place="the own rungs of \w+" .*cluster_not_formed`, logs.String())
 	})
 
+	t.Run("a backlog's consumer lasts until its copies are confirmed", func(t *testing.T) { testBacklogConsumer(t, broker) })
+
 	t.Run("a memory alarm, then a failure, then Close", func(t *testing.T) {
 		r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(broker.URL(), "quorum"), Default: withSteps(time.Hour)})
 		alarmed, failing := make(chan struct{}), make(chan struct{})
