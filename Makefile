@@ -27,7 +27,7 @@ bench: ## Measure throughput and latency (ARGS=-help)
 	@$(WITH_SERVERS) go run -C bench . $(ARGS)
 
 chaos: ## Kill workers and servers under load, and check that nothing is lost
-	@MILLPOND_CHAOS=full $(WITH_SERVERS) go test ./internal/test/chaos -run 'TestChaos|TestCluster' -parallel 1 -v -timeout 30m -count=1
+	@MILLPOND_CHAOS=full $(WITH_SERVERS) go test ./internal/test/chaos -run 'TestChaos|TestCluster' -v -timeout 30m -count=1
 
 fuzz: ## Run each fuzz target (FUZZTIME=10s)
 	@scripts/fuzz $(FUZZTIME)

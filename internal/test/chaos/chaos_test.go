@@ -10,8 +10,8 @@ import (
 	"github.com/millpond-go/millpond/internal/test/testenv"
 )
 
+// It runs alone, since the others would starve its broker; see declareRungs.
 func TestChaos(t *testing.T) {
-	t.Parallel()
 	broker := testenv.StartRabbitMQ(t)
 	redis := testenv.StartRedis(t, "--appendonly", "yes")
 	postgres := testenv.StartPostgres(t)
