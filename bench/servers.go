@@ -75,6 +75,15 @@ func newQueue(delays ...time.Duration) (name string, remove func()) {
 	}
 }
 
+// declareRungs makes those in which a key's messages wait for a retry, as a running service has them.
+func declareRungs(queue string, retry time.Duration) {
+	var rungs []topology.Queue
+	for delay := 10 * time.Millisecond; delay <= 2*retry; delay = delay.Truncate(100*time.Millisecond) + 100*time.Millisecond {
+		rungs = append(rungs, must(layout.Of(scheme).RetryRoute(delay, 0, queue)).Queues...)
+	}
+	check(topology.DeclareAndAge(admin(), topology.Join(layout.Of(scheme).Spine(), topology.Plan{Queues: rungs})))
+}
+
 func depth(queue string) int {
 	ch := must(admin().Channel())
 	defer ch.Close()

@@ -61,6 +61,9 @@ func (w work) drains(name string, prepare consumer) contender {
 		n := scaled(w.messages)
 		queue, remove := newQueue(w.tierDelay())
 		defer remove()
+		if w.ordered && w.failEvery > 0 {
+			declareRungs(queue, w.tierDelay())
+		}
 		calls, done := make([]atomic.Int32, n), make(chan struct{})
 		var succeeded atomic.Int64
 		start, stop := prepare(w, queue, func(number string) error {
