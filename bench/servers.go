@@ -8,11 +8,11 @@ import (
 	"strconv"
 	"sync"
 	"time"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
-	"github.com/google/uuid"
 	"github.com/jackc/pgx/v5/pgxpool"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/redis/go-redis/v9"
@@ -100,8 +100,8 @@ func newMessages(n, size int) []*message.Message {
 	body[0], body[size-1] = '"', '"'
 	messages := make([]*message.Message, n)
 	for i := range messages {
-		messages[i] = message.NewMessage(uuid.NewString(), body)
-		messages[i].Metadata = message.Metadata{middleware.CorrelationIDMetadataKey: uuid.NewString(), "n": strconv.Itoa(i), "name": "main.event"}
+		messages[i] = message.NewMessage(uuid.New().String(), body)
+		messages[i].Metadata = message.Metadata{middleware.CorrelationIDMetadataKey: uuid.New().String(), "n": strconv.Itoa(i), "name": "main.event"}
 	}
 	return messages
 }

@@ -9,8 +9,8 @@ import (
 	"sync"
 	"sync/atomic"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/amqpconfig"
@@ -82,7 +82,7 @@ func explainClose(err *amqp091.Error) error {
 
 func (c *channel) Consume(ctx context.Context, prefetch int) error {
 	config := c.amqp.Consume
-	next := &consumer{tag: cmp.Or(config.Consumer, "millpond-"+uuid.NewString()), ended: make(chan struct{})}
+	next := &consumer{tag: cmp.Or(config.Consumer, "millpond-"+uuid.New().String()), ended: make(chan struct{})}
 	if c.consumers++; c.consumers > 1 { // a quorum queue mistakes a reused tag for the cancelled consumer
 		next.tag = fmt.Sprintf("%.240s-%d", next.tag, c.consumers)
 	}

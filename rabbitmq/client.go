@@ -15,7 +15,7 @@ import (
 	"sync"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
-	"github.com/cenkalti/backoff/v5"
+	"github.com/cenkalti/backoff/v7"
 
 	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/confirm"

@@ -7,11 +7,11 @@ import (
 	"runtime"
 	"sync"
 	"time"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/google/uuid"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/amqpconfig"
@@ -123,7 +123,7 @@ func (m stockMarshaler) Unmarshal(d amqp091.Delivery) (*message.Message, error) 
 	if err != nil {
 		msg = a.undecoded()
 	}
-	ticket := uuid.NewString()
+	ticket := uuid.New().String()
 	tickets.Store(ticket, &stockArrival{adapter: m.adapter, raw: d, uuid: msg.UUID, decodeErr: err})
 	runtime.AddCleanup(msg, func(ticket string) { tickets.Delete(ticket) }, ticket)
 	msg.Metadata.Set(ticketKey, ticket)

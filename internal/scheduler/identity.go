@@ -6,10 +6,10 @@ import (
 	"slices"
 	"strconv"
 	"strings"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
-	"github.com/google/uuid"
 
 	"github.com/millpond-go/millpond/internal/cancellation"
 	"github.com/millpond-go/millpond/internal/digest"
@@ -93,7 +93,7 @@ func (d *Delivery) InputIdentity() string {
 		d.identity = d.Identity(d.Received())
 	}
 	if d.identity == "" {
-		d.identity = uuid.NewString() // a repeat is safer than a false match
+		d.identity = uuid.New().String() // a repeat is safer than a false match
 	}
 	return d.identity
 }

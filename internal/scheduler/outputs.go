@@ -7,9 +7,9 @@ import (
 	"strconv"
 	"strings"
 	"time"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/google/uuid"
 
 	"github.com/millpond-go/millpond/internal/digest"
 	"github.com/millpond-go/millpond/internal/header"
@@ -117,7 +117,7 @@ func (d *Delivery) Publishing(msg *message.Message) (isOutput bool) {
 		d.notify()
 		return true
 	}
-	stamp := uuid.NewString()
+	stamp := uuid.New().String()
 	if msg.UUID != "" {
 		stamp = digest.Of(msg.Payload, appendContent([]string{msg.UUID}, msg, nil)...)
 	}

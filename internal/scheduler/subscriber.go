@@ -5,9 +5,9 @@ import (
 	"errors"
 	"slices"
 	"time"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/google/uuid"
 
 	"github.com/millpond-go/millpond/health"
 )
@@ -41,7 +41,7 @@ func (sb *Subscriber) Subscribe(ctx context.Context, sub *Subscription, open Ope
 	s := &scheduler{
 		Settings: sb.settings, sub: sub, group: sb.group, open: open, out: make(chan *message.Message),
 		wakeWindow: make(chan struct{}, 1), wakePreparer: make(chan struct{}, 1), started: map[*held]struct{}{},
-		serial: sb.settings.Concurrency == 1, status: status{stuck: map[*held]error{}}, id: uuid.NewString(), leaseEnded: make(chan struct{}),
+		serial: sb.settings.Concurrency == 1, status: status{stuck: map[*held]error{}}, id: uuid.New().String(), leaseEnded: make(chan struct{}),
 	}
 	close(s.leaseEnded)
 	if sub.Orders != nil && sub.Orders.Uniform && s.Unordered != nil && s.Consumer != Permanent {

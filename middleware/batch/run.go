@@ -4,8 +4,7 @@ import (
 	"context"
 	"errors"
 	"slices"
-
-	"github.com/google/uuid"
+	"uuid"
 
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -33,7 +32,7 @@ func (r *run) releaseAll() {
 	defer func() {
 		var group string
 		if inCompany && len(r.failed)+len(r.pending) > 0 {
-			group = uuid.NewString()
+			group = uuid.New().String()
 		}
 		for _, m := range append(r.failed, r.pending...) {
 			if m.BesideSuccess, m.FailureGroup = r.succeeded, group; !m.HasResult {

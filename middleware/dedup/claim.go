@@ -6,9 +6,9 @@ import (
 	"fmt"
 	"sync"
 	"time"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/google/uuid"
 
 	"github.com/millpond-go/millpond/internal/scheduler"
 )
@@ -41,7 +41,7 @@ type claim struct {
 
 // Prepare implements scheduler.Preparer. A call that it leaves with no claim makes its own.
 func (dd *deduplicator) Prepare(deliveries []*scheduler.Delivery, messages []*message.Message, ahead bool) {
-	owner, lease := uuid.NewString(), dd.Lease
+	owner, lease := uuid.New().String(), dd.Lease
 	if ahead {
 		lease = min(lease, aheadLease)
 	}
@@ -111,7 +111,7 @@ func (c *claim) storeTakesOtherKeys(refusal error) bool {
 	}
 	ctx, cancel := storeContext(c.values, c.claimTimeout())
 	defer cancel()
-	_, err := c.Store.Claim(ctx, uuid.NewString(), c.owner, minLease)
+	_, err := c.Store.Claim(ctx, uuid.New().String(), c.owner, minLease)
 	return err == nil
 }
 

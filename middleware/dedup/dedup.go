@@ -18,9 +18,9 @@ import (
 	"fmt"
 	"hash/maphash"
 	"time"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill/message"
-	"github.com/google/uuid"
 
 	"github.com/millpond-go/millpond/internal/messagekey"
 	"github.com/millpond-go/millpond/internal/scheduler"
@@ -130,7 +130,7 @@ func (dd *deduplicator) takePrepared(d *scheduler.Delivery, key string) *claim {
 		d.Prepared = nil
 		return c
 	}
-	return &claim{deduplicator: dd, key: key, owner: uuid.NewString()}
+	return &claim{deduplicator: dd, key: key, owner: uuid.New().String()}
 }
 
 // storeContext has the handler's values, and outlasts its cancellation.

@@ -12,11 +12,11 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/ThreeDotsLabs/watermill/message/router/middleware"
-	"github.com/google/uuid"
 	"github.com/rabbitmq/amqp091-go"
 	"github.com/redis/go-redis/v9"
 	"github.com/stretchr/testify/assert"
@@ -268,7 +268,7 @@ func TestTwoEqualOutputsOfOneRunStayDistinct(t *testing.T) {
 	s := newSite(t)
 	s.serve(s.next, succeed)
 	s.serve(s.orders, func(*message.Message) ([]*message.Message, error) {
-		return []*message.Message{newMessage(uuid.NewString(), "line"), newMessage(uuid.NewString(), "line")}, nil
+		return []*message.Message{newMessage(uuid.New().String(), "line"), newMessage(uuid.New().String(), "line")}, nil
 	})
 	s.send(s.orders, "a")
 	s.await(tally{delivery.Handled: 3})
@@ -292,7 +292,7 @@ func TestARerunsReturnedOutputsMatchTheFirstRuns(t *testing.T) {
 	var lines atomic.Int32
 	s.publisher = &unsure{Publisher: s.serve(s.next, failFirst(0, &lines))}
 	s.serve(s.orders, func(*message.Message) ([]*message.Message, error) {
-		return []*message.Message{newMessage(uuid.NewString(), "line"), newMessage(uuid.NewString(), "line")}, nil
+		return []*message.Message{newMessage(uuid.New().String(), "line"), newMessage(uuid.New().String(), "line")}, nil
 	})
 	s.send(s.orders, "a")
 	s.await(tally{delivery.Retried: 1, delivery.Handled: 3, delivery.Duplicate: 2})
@@ -304,7 +304,7 @@ func TestWhatAHandlerPublishesByItselfIsADuplicateOnlyUnderOneID(t *testing.T) {
 		id         func(user string) string
 		duplicates int
 	}{
-		"fresh IDs":     {id: func(string) string { return uuid.NewString() }},
+		"fresh IDs":     {id: func(string) string { return uuid.New().String() }},
 		"no ID":         {id: func(string) string { return "" }},
 		"one for each":  {id: func(user string) string { return "mail-" + user }, duplicates: 1},
 		"one for every": {id: func(string) string { return "mail" }, duplicates: 1},

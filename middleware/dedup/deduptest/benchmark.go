@@ -7,8 +7,8 @@ import (
 	"sync/atomic"
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/middleware/dedup"
@@ -27,7 +27,7 @@ func Benchmark(b *testing.B, store dedup.Store) {
 					ctx, cancel := context.WithCancel(b.Context())
 					defer cancel()
 					for started.Add(1) <= int64(b.N) && !b.Failed() {
-						key := uuid.NewString()
+						key := uuid.New().String()
 						_, err := store.Claim(ctx, key, key, time.Minute)
 						if err == nil {
 							err = store.Commit(ctx, key, time.Minute)
@@ -51,7 +51,7 @@ func benchmarkBatches(b *testing.B, store dedup.BatchStore) {
 	for left := b.N; left > 0; left -= 256 {
 		keys := make([]string, min(left, 256))
 		for i := range keys {
-			keys[i] = uuid.NewString()
+			keys[i] = uuid.New().String()
 		}
 		_, err := store.ClaimAll(b.Context(), keys, keys[0], time.Minute)
 		require.NoError(b, err)

@@ -3,15 +3,15 @@ package deduptest
 import (
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/middleware/dedup"
 )
 
 func runCancellations(t *testing.T, store dedup.CancelStore) {
-	key, other := uuid.NewString(), uuid.NewString()
+	key, other := uuid.New().String(), uuid.New().String()
 	first := time.Now().Add(long).Truncate(time.Microsecond)
 	later := first.Add(time.Microsecond)
 	for _, step := range []struct{ until, want time.Time }{{first, first}, {later, later}, {first, later}} {

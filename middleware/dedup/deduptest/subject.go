@@ -3,8 +3,8 @@ package deduptest
 import (
 	"testing"
 	"time"
+	"uuid"
 
-	"github.com/google/uuid"
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond/middleware/dedup"
@@ -18,7 +18,7 @@ type subject struct {
 }
 
 func newSubject(t *testing.T, store dedup.Store) subject {
-	return subject{t: t, store: store, prefix: uuid.NewString()[:18]}
+	return subject{t: t, store: store, prefix: uuid.New().String()[:18]}
 }
 
 func (s subject) claim(key, owner string, lease time.Duration) dedup.State {
@@ -55,7 +55,7 @@ func (s subject) awaitClaim(key, owner string) {
 // outlastShort returns once every short lease and window so far has ended by the store's own clock.
 func (s subject) outlastShort() {
 	s.t.Helper()
-	canary := uuid.NewString()[:8]
+	canary := uuid.New().String()[:8]
 	s.claim(canary, "ann", 2*short)
 	s.awaitClaim(canary, "bob")
 }

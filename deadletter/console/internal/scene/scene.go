@@ -8,9 +8,9 @@ import (
 	"net/http/httptest"
 	"testing"
 	"time"
+	"uuid"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
-	"github.com/google/uuid"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
 
@@ -94,7 +94,7 @@ func (s *Scene) Park(queue string, n int, each func(i int) Parked) {
 		}
 		record.FirstFailed = record.History[0].At
 		if parked.UUID == "" {
-			parked.UUID = uuid.NewString()
+			parked.UUID = uuid.New().String()
 		}
 		p := wire.Copy(amqp091.Delivery{RoutingKey: queue, Headers: parked.Headers, Body: []byte(parked.Body)}, record)
 		p.Headers[amqp.DefaultMessageUUIDHeaderKey] = parked.UUID
@@ -113,7 +113,7 @@ func (s *Scene) Wait(queue string, n int, reason func(i int) string) {
 			Queue: queue, Retries: 1, FirstFailed: now, LastFailed: now, Due: now.Add(time.Hour),
 			History: []delivery.Failure{{At: now, Error: reason(i)}},
 		}
-		return wire.Copy(amqp091.Delivery{RoutingKey: queue, MessageId: uuid.NewString()}, record)
+		return wire.Copy(amqp091.Delivery{RoutingKey: queue, MessageId: uuid.New().String()}, record)
 	})
 }
 
