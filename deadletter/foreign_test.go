@@ -11,7 +11,6 @@ import (
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/internal/wire"
-	"github.com/millpond-go/millpond/topology"
 )
 
 // handMadeRetry declares a work queue whose rejects wait a moment and come back, and a queue to park in.
@@ -37,7 +36,7 @@ func TestAMessageThatWentThroughAWaitQueueIsReplayedToTheQueueThatFailedIt(t *te
 	assert.Equal(t, "dead-lettered by the broker: rejected", list(t, source, everything)[0].Reason)
 	counts, err := source.Destinations(t.Context(), everything, deadletter.ReplayOptions{})
 	require.NoError(t, err)
-	assert.Equal(t, []deadletter.DestinationCount{{Destination: topology.Destination{RoutingKey: work}, Count: 1}}, counts)
+	assert.Equal(t, []deadletter.DestinationCount{{RoutingKey: work, Count: 1}}, counts)
 	_, err = source.Replay(t.Context(), everything, deadletter.ReplayOptions{})
 	require.NoError(t, err)
 	back := testenv.Take(t, y.url, work)

@@ -13,7 +13,6 @@ import (
 
 	"github.com/millpond-go/millpond/deadletter"
 	"github.com/millpond-go/millpond/internal/test/testenv"
-	"github.com/millpond-go/millpond/topology"
 )
 
 const springStack = "org.springframework.amqp.rabbit.support.ListenerExecutionFailedException: " +
@@ -103,7 +102,7 @@ func TestSpringsMessageGoesOnlyToTheOneQueueThatItsRouteReaches(t *testing.T) {
 	source := y.managed().Foreign(errorQueue)
 	counts, err = source.Destinations(t.Context(), everything, deadletter.ReplayOptions{})
 	require.NoError(t, err)
-	assert.Equal(t, []deadletter.DestinationCount{{Count: 4}, {Destination: topology.Destination{RoutingKey: y.queue}, Count: 4}}, counts)
+	assert.Equal(t, []deadletter.DestinationCount{{Count: 4}, {RoutingKey: y.queue, Count: 4}}, counts)
 	_, err = source.Replay(t.Context(), everything, deadletter.ReplayOptions{})
 	assert.ErrorIs(t, err, deadletter.ErrNoDestination)
 	y.awaitDepth(y.queue, 4)

@@ -80,8 +80,8 @@ func (o *Order) ask(ctx context.Context, command ticket.Command) (answer ticket.
 func (o *Order) message(command ticket.Command) confirm.Message {
 	body, _ := json.Marshal(command) // it has nothing that can fail
 	return confirm.Message{
-		RoutingKey: layout.Of(o.client.config.Scheme).OrderCommands(o.queue).Name,
-		Publishing: amqp091.Publishing{ContentType: "application/json", DeliveryMode: amqp091.Persistent, Body: body},
+		RoutingKey:  layout.Of(o.client.config.Scheme).OrderCommands(o.queue).Name,
+		ContentType: "application/json", DeliveryMode: amqp091.Persistent, Body: body,
 	}
 }
 

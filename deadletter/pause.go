@@ -75,7 +75,7 @@ func (c *Client) changePause(ctx context.Context, queue string, change func(*amq
 		// A memory alarm lets a connection's first message through, if it has no body.
 		fresh := link.New(link.Config{URLs: []string{c.config.URL}, AMQP: c.config.AMQP, Logger: slog.New(slog.DiscardHandler)}, "pause")
 		defer fresh.Close()
-		err = confirm.NewSender(fresh).Send(ctx, confirm.Message{RoutingKey: counter.Name, Publishing: amqp091.Publishing{DeliveryMode: amqp091.Persistent}})[0]
+		err = confirm.NewSender(fresh).Send(ctx, confirm.Message{RoutingKey: counter.Name, DeliveryMode: amqp091.Persistent})[0]
 	}
 	if err != nil {
 		return nil, fmt.Errorf("it is done, but running instances may not know, so try again: use queue %q: %w", counter.Name, err)

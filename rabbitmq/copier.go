@@ -10,7 +10,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
-	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/internal/wire"
@@ -98,7 +97,7 @@ func (h *copier) Reject(ctx context.Context, exchange string, record delivery.Re
 	if err := wire.Check(p, wire.WaitingBudget(h.queue.client.frameSize)); err != nil {
 		return err
 	}
-	err := h.store(ctx, outgoing{Message: confirm.Message{Exchange: exchange, RoutingKey: key, Publishing: p}})
+	err := h.store(ctx, outgoing{Exchange: exchange, RoutingKey: key, Publishing: p})
 	if link.HasCode(err, amqp091.NotFound) || link.HasCode(err, amqp091.AccessRefused) {
 		return errors.Join(scheduler.ErrUnroutable, err)
 	}

@@ -136,7 +136,7 @@ func (c *crashCounter) fetch(ctx context.Context, declaredSince time.Time) (_ *t
 		switch d, found, err = ch.Get(queue.Name, false); {
 		case err != nil:
 		case !found: // another instance may take this one first
-			err = client.sender.Send(ctx, confirm.Message{RoutingKey: queue.Name, Publishing: amqp091.Publishing{Body: []byte("token")}})[0]
+			err = client.sender.Send(ctx, confirm.Message{RoutingKey: queue.Name, Body: []byte("token")})[0]
 		case d.Redelivered && c.channel.lostToken.Swap(false):
 			err = d.Ack(false)
 		default:

@@ -23,7 +23,7 @@ type fetched struct {
 func (c *channel) arrive(d *amqp091.Delivery) (scheduler.Arrival, *fetched) {
 	c.acks.track(d.DeliveryTag)
 	source := sourceOf(d, c.queue.name)
-	f := &fetched{copier: copier{arrival: arrive(*d, c.queue.name), queue: c.queue}, channel: c}
+	f := &fetched{arrival: arrive(*d, c.queue.name), queue: c.queue, channel: c}
 	f.suspected = d.Redelivered || source.Record.Suspicions > 0
 	_, hasUUID := d.Headers[amqp.DefaultMessageUUIDHeaderKey]
 	return scheduler.Arrival{

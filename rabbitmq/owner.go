@@ -184,5 +184,5 @@ func (c *channel) answer(to amqp091.Delivery, answer ticket.Answer) {
 	}
 	ctx, cancel := context.WithTimeout(c.session.Context(), answerTimeout)
 	defer cancel()
-	c.client.sender.Send(ctx, confirm.Message{RoutingKey: to.ReplyTo, AllowUnroutable: true, Publishing: amqp091.Publishing{Body: body}})
+	c.client.sender.Send(ctx, confirm.Message{RoutingKey: to.ReplyTo, AllowUnroutable: true, Body: body})
 }

@@ -11,7 +11,6 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/amqpconfig"
-	"github.com/millpond-go/millpond/internal/confirm"
 	"github.com/millpond-go/millpond/internal/header"
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/scheduler"
@@ -178,7 +177,7 @@ func (p *Publisher) address(to topology.Destination, wait time.Duration, publish
 		return outgoing{}, err
 	}
 
-	out := outgoing{Message: confirm.Message{Exchange: to.Exchange, RoutingKey: to.RoutingKey, AllowUnroutable: to.AllowUnroutable, Publishing: publishing}}
+	out := outgoing{Exchange: to.Exchange, RoutingKey: to.RoutingKey, AllowUnroutable: to.AllowUnroutable, Publishing: publishing}
 	if wait > 0 {
 		var err error
 		if out, err = p.client.downLadder(wait, to, wire.Detach(publishing, to.Exchange, to.RoutingKey)); err != nil {

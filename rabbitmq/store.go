@@ -32,7 +32,7 @@ type outgoing struct {
 
 func (c *Client) toQueue(queue topology.Queue, p amqp091.Publishing) outgoing {
 	return outgoing{
-		Message: confirm.Message{RoutingKey: queue.Name, Publishing: p},
+		RoutingKey: queue.Name, Publishing: p,
 		declare: func(ctx context.Context, since time.Time) (declarations, error) {
 			return c.declarer.queues(ctx, since, queue)
 		},
@@ -51,7 +51,7 @@ func (c *Client) downLadder(delay time.Duration, to topology.Destination, p amqp
 func (c *Client) along(route layout.Route, routingKey string, p amqp091.Publishing) outgoing {
 	maps.Copy(p.Headers, route.Headers)
 	return outgoing{
-		Message: confirm.Message{Exchange: route.Exchange, RoutingKey: routingKey, Publishing: p},
+		Exchange: route.Exchange, RoutingKey: routingKey, Publishing: p,
 		declare: func(ctx context.Context, since time.Time) (declarations, error) {
 			return c.declarer.route(ctx, since, route)
 		},

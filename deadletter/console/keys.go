@@ -23,7 +23,7 @@ var (
 		Name: "skip-key", Verb: "Skip", Doing: "Skipping", Did: "Skipped", Tone: bad, Sends: true, OnKey: true,
 		Effect: "The first message stays parked, or is parked if it waits, and the rest run at once without it. If it is replayed later, it runs behind them.",
 		run: func(ctx context.Context, c *Console, r request, onProgress func(progress)) (progress, error) {
-			return c.client.Order(r.Selection.Queue).Skip(ctx, r.key, deadletter.SkipOptions{KeyOptions: deadletter.KeyOptions{OnProgress: onProgress}})
+			return c.client.Order(r.Selection.Queue).Skip(ctx, r.key, deadletter.SkipOptions{OnProgress: onProgress})
 		},
 	}
 )

@@ -106,7 +106,7 @@ func addToGroup(groups map[string]*group, m listedMessage) *group {
 	}
 	g := groups[key]
 	if g == nil {
-		g = &group{Group: deadletter.Group{Cause: "other causes"}, destinations: map[topology.Destination]int{}}
+		g = &group{Cause: "other causes", destinations: map[topology.Destination]int{}}
 		if groups[key] = g; key != "" {
 			g.Key, g.Cause, g.Handler = key, m.Cause(), clip(m.Handler)
 		}

@@ -7,7 +7,6 @@ import (
 	"testing"
 	"time"
 
-	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
 	"github.com/stretchr/testify/require"
 
@@ -41,7 +40,7 @@ func newFixture(t *testing.T) fixture {
 }
 
 func (f fixture) message(body string) Message {
-	return Message{RoutingKey: f.queue, Publishing: amqp091.Publishing{Body: []byte(body)}}
+	return Message{RoutingKey: f.queue, Body: []byte(body)}
 }
 
 func TestMoreThanAWindowArrivesInOrderWithAFateForEach(t *testing.T) {

@@ -64,5 +64,5 @@ func (d *Delivery) enterLate(msg *message.Message) *Delivery {
 	}
 	d.Subscription.acksAreFinal.Store(false)
 	d.Subscription.Log().Error("a message was acked long before Millpond's middleware saw it, and a crash now would lose it; add InstantAck after Millpond's middleware, or remove it")
-	return (&observed{Observer: Observer{CopyCtx: d.Subscription.scheduler.group.openCtx}}).again(d, msg)
+	return (&observed{CopyCtx: d.Subscription.scheduler.group.openCtx}).again(d, msg)
 }

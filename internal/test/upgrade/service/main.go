@@ -12,6 +12,7 @@ import (
 	"flag"
 	"fmt"
 	"log"
+	"maps"
 	"os"
 	"strconv"
 	"sync/atomic"
@@ -163,9 +164,7 @@ func content(msg *message.Message) string {
 	for name, value := range d.Headers {
 		headers[name] = fmt.Sprintf("%T(%[1]v)", value)
 	}
-	for name, value := range msg.Metadata {
-		metadata[name] = value
-	}
+	maps.Copy(metadata, msg.Metadata)
 	for _, name := range []string{"x-delivery-count", "x-acquired-count", amqp.MetadataRedeliveredKey} {
 		delete(headers, name)
 		delete(metadata, name)
