@@ -47,7 +47,7 @@ func (c *channel) divertIfSuspect(arrival *scheduler.Arrival, f *fetched, d *amq
 	returns, exact := wire.Redeliveries(d)
 	needsCopy := exact && c.queue.nearsDeliveryLimit(returns)
 	if d.Redelivered {
-		arrival.MustNotReturn = exact && c.queue.nearsDeliveryLimit(returns+1)
+		arrival.Returns, arrival.MustCopy, arrival.MustNotReturn = returns, needsCopy, exact && c.queue.nearsDeliveryLimit(returns+1)
 		f.onSettled = c.crashes.end
 		switch token := c.crashes.begin(); {
 		case token.uncounted: // every redelivery may be a crash, and on a classic queue only a copy counts it

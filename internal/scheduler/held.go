@@ -18,6 +18,8 @@ type held struct {
 	size          int
 	hasID         bool
 	mustNotReturn bool
+	mustCopy      bool
+	returns       int
 	divert        func(*Delivery) error
 	session       *Session
 	consumer      *consumer // nil for a suspect, which is fetched alone
@@ -44,9 +46,11 @@ type held struct {
 }
 
 func (session *Session) newHeld(a Arrival) *held {
-	h := &held{fetched: a.Fetched, size: a.Size, hasID: a.HasID, mustNotReturn: a.MustNotReturn, divert: a.Divert, session: session}
-	h.Source, h.Subscription, h.settler = a.Source, session.scheduler.sub, h
-	h.Broker = a.Fetched
+	h := &held{
+		Source: a.Source, Subscription: session.scheduler.sub, session: session, fetched: a.Fetched, divert: a.Divert,
+		size: a.Size, hasID: a.HasID, mustNotReturn: a.MustNotReturn, mustCopy: a.MustCopy, returns: a.Returns,
+	}
+	h.Broker, h.settler = a.Fetched, h
 	return h
 }
 

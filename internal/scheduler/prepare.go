@@ -1,6 +1,7 @@
 package scheduler
 
 import (
+	"slices"
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -104,6 +105,10 @@ func (s *scheduler) prepareBatch() {
 		}
 		if batch[0].session != s.session {
 			s.takeWaiting(func(h *held) bool { return h.session != s.session }, s.leave)
+		} else if s.session.isOrdered() {
+			for _, h := range slices.Clone(s.fetched) {
+				s.admitDiverted(h)
+			}
 		}
 	})
 }

@@ -45,6 +45,7 @@ type scheduler struct {
 	justBeforeUntil     time.Time
 	pace                pace
 	status              status
+	holdOff             time.Duration              // how long a session must last before it consumes
 	recordsInPlace      map[uint64]delivery.Record // by fingerprint
 
 	serial   bool // Concurrency is 1, or was before it counted batches
@@ -225,6 +226,9 @@ func (s *scheduler) resume(h *held) {
 func (s *scheduler) remove(h *held, acked bool) {
 	delete(s.started, h)
 	s.unmarkAwaitingAck(h)
+	if !acked {
+		s.noteUncopied(h)
+	}
 	if h.remembered != nil {
 		s.completeEarlierCall(h, acked)
 	}
@@ -249,6 +253,7 @@ func (session *Session) Receive(a Arrival) {
 	}
 	s.update(func() {
 		if s.session != session {
+			s.noteUncopied(h)
 			return
 		}
 		h.consumer, session.standby = session.consumer, false
@@ -262,9 +267,9 @@ func (session *Session) Receive(a Arrival) {
 		}
 		switch call := s.earlierCallOf(h); {
 		case order != nil && (!early || h.divert != nil): // whatever becomes of it must follow its key's order
-			if h.earlier = call; !s.admitDiverted(h) {
-				s.enqueue(h, false)
-			}
+			h.earlier = call
+			s.enqueue(h, false)
+			s.admitDiverted(h)
 		case s.admitRedelivery(call, h):
 		case h.divert != nil:
 			s.setAside(h, h.divert)

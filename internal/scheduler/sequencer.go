@@ -138,16 +138,26 @@ func (q *sequencer) toPrepare(batch []*held) []*held {
 	return batch
 }
 
-// admitDiverted does not leave a delivery that needs a copy to wait for a slot, as its queue
-// may drop it if it is returned a few more times. It reports false if an earlier one of its key is in line.
-func (s *scheduler) admitDiverted(h *held) bool {
-	if h.divert == nil || h.key != "" && slices.ContainsFunc(s.waiting(), func(other *held) bool { return other.key == h.key }) {
-		return false
+// admitDiverted does not leave a delivery that needs a copy to wait in line, as its queue may drop it
+// if it is returned a few more times. The earlier ones of its key take their places first.
+func (s *scheduler) admitDiverted(h *held) {
+	ofKey := func(other *held) bool { return h.key != "" && other.key == h.key && other.place.key == nil }
+	if h.divert == nil || s.stopping() || slices.ContainsFunc(s.preparing, ofKey) { // prepareBatch comes back to it
+		return
 	}
-	if s.sequencer.admit(h) || s.takeBack(h) {
-		s.setAside(h, h.divert)
+	var taken []*held
+	s.takeWaiting(func(other *held) bool {
+		return other == h || ofKey(other) && (len(taken) == 0 || taken[len(taken)-1] != h)
+	}, func(other *held) { taken = append(taken, other) })
+	for _, next := range taken {
+		switch {
+		case !s.sequencer.admit(next) && !s.takeBack(next):
+		case next.divert != nil:
+			s.setAside(next, next.divert)
+		default:
+			s.enqueue(next, true)
+		}
 	}
-	return true
 }
 
 func (k *keyState) arrive(h *held, number uint64) {
@@ -160,13 +170,15 @@ func (k *keyState) arrive(h *held, number uint64) {
 		})
 	case number == 0:
 		k.hold(h)
-		if k.fresh = append(k.fresh, h); k.book.Open() && !k.isNear(k.book.Last+uint64(len(k.fresh))) {
+		k.fresh = append(k.fresh, h)
+		if isOpen := k.book.Open(); h.mustCopy && (isOpen || k.current != nil) || isOpen && !k.isNear(k.book.Last+uint64(len(k.fresh))) {
 			k.sendFreshAway()
 		}
 	default:
 		k.leftBacklog(number)
 		k.noteOutOfTurn(h)
-		if k.ticketed[number] != nil || number > k.book.Next && !k.isNear(number) {
+		isBehind := number > k.book.Next
+		if k.ticketed[number] != nil || isBehind && !k.isNear(number) || h.mustCopy && (isBehind || k.current != nil) {
 			k.sendAway(h)
 			return
 		}

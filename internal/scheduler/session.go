@@ -21,6 +21,7 @@ type Session struct {
 	// ctx ends with the channel, or when handlers are cancelled. A copy is pointless after that.
 	ctx       context.Context
 	end       context.CancelCauseFunc
+	opened    time.Time
 	delivered atomic.Bool
 	// order is set before it consumes, and checked against the handler's at the first call.
 	order        atomic.Pointer[Order]
@@ -98,7 +99,7 @@ func (s *scheduler) endSession(session *Session, cause error) {
 
 // openSession returns a session that is consuming, unless the flow forbids that.
 func (s *scheduler) openSession(ctx context.Context) (*Session, error) {
-	session := &Session{scheduler: s, mayConsume: s.sub.Orders == nil, standby: s.sub.Orders != nil}
+	session := &Session{scheduler: s, opened: time.Now(), mayConsume: s.sub.Orders == nil, standby: s.sub.Orders != nil}
 	session.ctx, session.end = context.WithCancelCause(s.handlerCtx)
 	var err error
 	if session.channel, err = s.open(ctx, session); err != nil {
@@ -107,7 +108,10 @@ func (s *scheduler) openSession(ctx context.Context) (*Session, error) {
 		return nil, err
 	}
 	var want int
-	s.update(func() { s.session, s.justBeforeUntil, want = session, time.Now().Add(keepJustBefore), s.wantedWindow() })
+	s.update(func() {
+		s.session, s.justBeforeUntil = session, time.Now().Add(keepJustBefore)
+		want = s.wantedWindow()
+	})
 	if want > 0 && s.sub.Orders == nil {
 		err = s.startConsumer(ctx, session, want)
 	}

@@ -83,7 +83,7 @@ func (p *pace) age() {
 func (s *scheduler) wantedWindow() int {
 	replaceable := s.Consumer == Replaceable
 	switch {
-	case replaceable && s.flow >= FlowWait:
+	case replaceable && s.flow >= FlowWait, s.risksDeliveryLimit():
 		return 0
 	case replaceable && (s.flow == FlowOne || s.seeksHandler()):
 		return 1
@@ -199,7 +199,7 @@ func (s *scheduler) giveBack(h *held) {
 
 func (s *scheduler) nextTick() <-chan time.Time {
 	p := &s.pace
-	if p.asleep = p.recent+p.passed < 0.1 && s.awaitingAck == 0 && !s.reopen; !p.asleep {
+	if p.asleep = p.recent+p.passed < 0.1 && s.awaitingAck == 0 && !s.reopen && s.holdOff == 0; !p.asleep {
 		return time.After(busyTick)
 	}
 	if !p.tooWideSince.IsZero() || s.releases() {
@@ -254,7 +254,7 @@ func (s *scheduler) steerWindow(ctx context.Context, session *Session) error {
 
 func (s *scheduler) startConsumer(ctx context.Context, session *Session, prefetch int) error {
 	s.mu.Lock()
-	session.consumer = &consumer{prefetch: prefetch}
+	session.consumer, s.holdOff = &consumer{prefetch: prefetch}, 0
 	s.mu.Unlock()
 	return session.channel.Consume(ctx, prefetch)
 }

@@ -177,6 +177,38 @@ func TestAJobThatAlwaysOutlastsItsConnectionEnds(t *testing.T) {
 	}
 }
 
+func TestALongJobThatFailsIsNotLostToTheDeliveryLimit(t *testing.T) {
+	t.Parallel()
+	direct := testenv.AMQPURL(t)
+	config, proxy := viaProxy(t, limitedQueue(direct, "quorum", "4"))
+	r := testpond.New(t, millpond.Config{AMQP: config})
+	var calls testpond.Calls
+	result := make(chan error)
+	defer close(result)
+	r.Handle(4, func(msg *message.Message) error {
+		if calls.Add(msg); string(msg.Payload) == "job" && len(calls.Of("job")) == 1 {
+			return <-result
+		}
+		return nil
+	})
+	awaitCalls := func(payload string, n int) {
+		require.Eventually(t, func() bool { return len(calls.Of(payload)) >= n }, testpond.Patience, testpond.Tick, payload)
+	}
+	r.Send(r.Queue, "job")
+	awaitCalls("job", 1)
+	for _, later := range numbered(3) { // each shows that the job has been delivered again
+		reconnect(t, r, proxy)
+		r.Send(r.Queue, later)
+		awaitCalls(later, 1)
+	}
+	for range 3 {
+		reconnect(t, r, proxy)
+	}
+	assert.Len(t, calls.Of("job"), 1)
+	result <- errBoom
+	awaitCalls("job", 2)
+}
+
 // These share a private broker whose consumer timeout is short.
 func testConsumerTimeout(t *testing.T, broker *testenv.RabbitMQ) {
 	const timeout = 3 * time.Second

@@ -70,6 +70,67 @@ func TestAMessageNearTheDeliveryLimitIsCopiedWithoutWaitingForASlot(t *testing.T
 	})
 }
 
+func TestReconnectsUnderALongCallLoseNoMessageToTheDeliveryLimit(t *testing.T) {
+	for name, send := range map[string]func(w *world){
+		"its own and its key's later ones": func(w *world) {
+			w.send("a", 2*time.Minute, errBoom)
+			w.send("a", 0)
+		},
+		"those that have tickets": func(w *world) {
+			w.send("a", 0, errBoom)
+			w.send("a", 2*time.Minute, errBoom)
+			w.send("a", 0)
+		},
+		"one with no key": func(w *world) { w.send("", 2*time.Minute, errBoom) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(w *world) {
+				w.mayRepeat, w.slots = true, []int{8}
+				in := w.join(0)
+				send(w)
+				for range 2 * deliveryLimit {
+					w.after(2*time.Second, in.loseChannel)
+				}
+			})
+		})
+	}
+}
+
+func TestConnectionsThatEndBeforeAnyCopyLoseNoMessageToTheDeliveryLimit(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.mayRepeat = true
+		for place := range w.instances {
+			w.join(place)
+		}
+		w.after(0, func() {
+			w.onStep = func(in *instance, step string) {
+				if step == "copying" {
+					in.channel.lose(0)
+				}
+			}
+			w.publish(stored{job: w.newJob("a"), returns: copyAtReturns})
+		})
+		w.after(time.Minute, func() { w.onStep = nil })
+	})
+}
+
+func TestAMessageNearTheDeliveryLimitIsCopiedThoughAnEarlierOneOfItsKeyWaitsForASlot(t *testing.T) {
+	for name, dedups := range map[string]bool{"in line": false, "being claimed": true} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(w *world) {
+				w.dedups = dedups
+				w.join(0)
+				w.send("a", 0)
+				w.after(time.Second, func() {})
+				w.send("a", time.Minute)
+				w.send("b", 0)
+				w.after(0, func() { w.publish(stored{job: w.newJob("b"), returns: copyAtReturns}) })
+				w.after(500*ms, func() { assert.Len(t, w.copies, 1) })
+			})
+		})
+	}
+}
+
 func TestAnOwnerThatCannotReachTheBrokerLetsGoOfItsLease(t *testing.T) {
 	scenario(t, func(w *world) {
 		w.on("calling Lease", func(in *instance) {
