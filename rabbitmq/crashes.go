@@ -18,14 +18,20 @@ const (
 	takeTokenTimeout = 2 * time.Second
 	// A token that is evidence is kept this long after the last redelivery, since more may follow.
 	keepTokenFor = time.Second
+	// What an outage has returned is taken to be fetched within this time of its end.
+	afterOutage = time.Minute
 )
+
+// followsOutage reports that this process has just lost its connection and lived. Other instances
+// may well have too, so what is redelivered now is no evidence of a crash.
+func (c *channel) followsOutage() bool { return time.Since(c.link.Reconnected()) < afterOutage }
 
 // crashCounter tells crashes from deploys and reconnects, which redeliver messages just the same.
 //
 // While a channel has redeliveries unsettled, it also keeps a token from the queue's crash
 // counter unacked. It acks the token once they are settled, or at a clean stop, and a process
-// that has only lost its connection replaces it. So the token's delivery count is how many
-// processes in a row have died with redeliveries in their hands.
+// that has only lost its connection replaces those that it finds. So the token's delivery count
+// is how many processes in a row have died with redeliveries in their hands.
 type crashCounter struct {
 	channel *channel
 
@@ -92,8 +98,9 @@ func (c *crashCounter) close() {
 }
 
 func (c *crashCounter) ack(t *token) {
-	if t != nil && t.on != nil && errors.Join(t.on.Ack(t.tag, false), t.on.Close()) != nil {
-		c.channel.lostToken.Store(true)
+	if t != nil && t.on != nil { // if these fail, the connection is lost and the token will be replaced
+		_ = t.on.Ack(t.tag, false)
+		_ = t.on.Close()
 	}
 }
 
@@ -137,7 +144,7 @@ func (c *crashCounter) fetch(ctx context.Context, declaredSince time.Time) (_ *t
 		case err != nil:
 		case !found: // another instance may take this one first
 			err = client.sender.Send(ctx, confirm.Message{RoutingKey: queue.Name, Body: []byte("token")})[0]
-		case d.Redelivered && c.channel.lostToken.Swap(false):
+		case d.Redelivered && c.channel.followsOutage():
 			err = d.Ack(false)
 		default:
 			crashes, _ := wire.Redeliveries(&d)

@@ -26,8 +26,7 @@ type subscription struct {
 	shared *scheduler.Subscription
 
 	owners      ownerWatch
-	lockedOut   bool        // by another instance's exclusive consumer
-	lostToken   atomic.Bool // with a connection; see crashCounter
+	lockedOut   bool // by another instance's exclusive consumer
 	hadSuspects atomic.Bool
 }
 

@@ -55,6 +55,8 @@ func (c *channel) divertIfSuspect(arrival *scheduler.Arrival, f *fetched, d *amq
 			needsCopy = needsCopy || !exact
 		case token.isEvidence() && (!exact || returns >= crashesToSuspect):
 			record.Suspicions = max(record.Suspicions, suspicionsOfASuspect)
+		case needsCopy && c.followsOutage(): // so that its next failure counts
+			record.Suspicions = max(record.Suspicions, 1)
 		case needsCopy: // which would hide the crashes that are yet to make evidence
 			record.Suspicions = max(record.Suspicions, min(record.Suspicions+1+token.crashes, suspicionsOfASuspect))
 		}
@@ -165,8 +167,9 @@ func (r *suspectRunner) fetch(ctx context.Context) (*scheduler.Arrival, error) {
 			return nil, err
 		}
 		arrival, f := c.arrive(&d)
-		crashes, _ := wire.Redeliveries(&d)
-		if arrival.Record.Suspicions += crashes; arrival.Record.Suspicions >= suspicionsOfASuspect+crashesToPark {
+		if crashes, _ := wire.Redeliveries(&d); crashes > 0 && c.followsOutage() { // only a copy starts the count again
+			arrival.Divert = func(d *scheduler.Delivery) error { return d.PutOff(errUnsettled) }
+		} else if arrival.Record.Suspicions += crashes; arrival.Record.Suspicions >= suspicionsOfASuspect+crashesToPark {
 			f.waitUntilDurable = true
 			arrival.Divert = func(d *scheduler.Delivery) error { return d.Park(errCrashes) }
 		}

@@ -17,6 +17,7 @@ import (
 	"github.com/stretchr/testify/require"
 
 	"github.com/millpond-go/millpond"
+	"github.com/millpond-go/millpond/health"
 	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
@@ -131,6 +132,34 @@ func TestSuspectsDoNotStarveOtherQueuesBesideASlowHandler(t *testing.T) {
 	}
 	r.Send(r.Queue+"-other", numbered(100)...)
 	r.Await(delivery.Handled, 120)
+}
+
+// Each cut returns the message, and the next instance cannot know that the last one lived.
+func TestLostConnectionsAreNotTakenForCrashesByOtherInstances(t *testing.T) {
+	t.Parallel()
+	direct := testenv.AMQPURL(t)
+	config, proxy := viaProxy(t, testpond.QueueConfig(direct, "quorum"))
+	r := testpond.New(t, millpond.Config{AMQP: config})
+	r.Handle(1, func(*message.Message) error { return nil })
+	proxy.Refuse()
+	proxy.Cut()
+	awaitState(t, r, health.Reconnecting)
+
+	suspects := r.Queue + ".suspects"
+	require.NoError(t, testenv.Channel(t, direct).Publish("", suspects, false, false, suspect(r)))
+	for range 3 {
+		other := testenv.Channel(t, direct)
+		require.Eventually(t, func() bool {
+			_, found, err := other.Get(suspects, false)
+			return found && err == nil
+		}, testpond.Patience, testpond.Tick)
+		require.NoError(t, other.Close())
+	}
+	require.Eventually(t, func() bool { return testenv.Depth(t, direct, suspects) == 1 }, testpond.Patience, testpond.Tick)
+	proxy.Restore()
+
+	r.Await(delivery.Handled, 1)
+	assert.Empty(t, r.Outcomes(delivery.Parked))
 }
 
 // suspect is a message that has been left unsettled twice.
