@@ -121,7 +121,7 @@ func (s *stockArrival) handle(msg *message.Message, managed, unadapted message.H
 		return nil, d.SettleNow(d.Fail(failure))
 	case hasExpired(&s.raw) && !d.AwaitDue():
 		return nil, d.SettleNow(d.PutBack())
-	case exact && h.queue.nearsDeliveryLimit(returns):
+	case exact && returns >= h.queue.returnsToCopy():
 		return nil, d.SettleNow(d.PutOff(errUnsettled))
 	}
 	return managed(msg)

@@ -63,7 +63,12 @@ func (s *subscription) newChannel(conn *amqp091.Connection, ch *amqp091.Channel,
 	closed := ch.NotifyClose(make(chan *amqp091.Error, 1))
 	go func() {
 		defer markClosed()
-		session.Lose(explainClose(cmp.Or(<-closed, amqp091.ErrClosed)))
+		reason := <-closed
+		cause := explainClose(cmp.Or(reason, amqp091.ErrClosed))
+		if (reason != nil || conn.IsClosed()) && !errors.Is(cause, scheduler.ErrStandby) {
+			s.lostChannel.Store(true)
+		}
+		session.Lose(cause)
 	}()
 	return c
 }
@@ -86,7 +91,9 @@ func (c *channel) Consume(ctx context.Context, prefetch int) error {
 	if c.consumers++; c.consumers > 1 { // a quorum queue mistakes a reused tag for the cancelled consumer
 		next.tag = fmt.Sprintf("%.240s-%d", next.tag, c.consumers)
 	}
-	c.consumer = next
+	if c.consumer = next; c.lostChannel.Swap(false) {
+		c.resumed.Store(new(time.Now()))
+	}
 	c.acks.startConsumer(prefetch, c.session.Slots())
 	standsBy := false
 	if amqpconfig.HasSingleActiveConsumer(c.amqp) {

@@ -18,13 +18,16 @@ const (
 	takeTokenTimeout = 2 * time.Second
 	// A token that is evidence is kept this long after the last redelivery, since more may follow.
 	keepTokenFor = time.Second
-	// What an outage has returned is taken to be fetched within this time of its end.
+	// What an outage has returned is taken to be fetched within this time of the next consumer's start.
 	afterOutage = time.Minute
 )
 
-// followsOutage reports that this process has just lost its connection and lived. Other instances
+// followsOutage reports that this process has just lost a channel and lived. Other instances
 // may well have too, so what is redelivered now is no evidence of a crash.
-func (c *channel) followsOutage() bool { return time.Since(c.link.Reconnected()) < afterOutage }
+func (c *channel) followsOutage() bool {
+	resumed := c.resumed.Load()
+	return resumed != nil && time.Since(*resumed) < afterOutage
+}
 
 // crashCounter tells crashes from deploys and reconnects, which redeliver messages just the same.
 //
@@ -98,7 +101,7 @@ func (c *crashCounter) close() {
 }
 
 func (c *crashCounter) ack(t *token) {
-	if t != nil && t.on != nil { // if these fail, the connection is lost and the token will be replaced
+	if t != nil && t.on != nil { // if these fail, there has been an outage and the token will be replaced
 		_ = t.on.Ack(t.tag, false)
 		_ = t.on.Close()
 	}

@@ -14,11 +14,9 @@ const (
 	defaultDeliveryLimit = 20
 )
 
-// nearsDeliveryLimit reports that a message which has been returned so often needs a copy,
-// whose count starts again, before its quorum queue drops it.
-func (q *workQueue) nearsDeliveryLimit(returns int) bool {
-	return returns > 0 && int64(returns) >= int64(q.deliveryLimit())*3/4
-}
+// returnsToCopy is how many returns make a message need a copy, whose count starts again,
+// before its quorum queue drops it.
+func (q *workQueue) returnsToCopy() int { return max(1, int(int64(q.deliveryLimit())*3/4)) }
 
 // deliveryLimit is looked up each time, since a policy may have come or gone.
 func (q *workQueue) deliveryLimit() int {

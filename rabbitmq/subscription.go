@@ -28,6 +28,9 @@ type subscription struct {
 	owners      ownerWatch
 	lockedOut   bool // by another instance's exclusive consumer
 	hadSuspects atomic.Bool
+	// lostChannel lasts until the next consumer starts, and resumed is when one last did so.
+	lostChannel atomic.Bool
+	resumed     atomic.Pointer[time.Time]
 }
 
 // open implements [scheduler.Open].

@@ -39,15 +39,19 @@ var (
 // divertIfSuspect leaves a redelivery to run in place, unless there is evidence against it
 // or its queue would soon drop it.
 func (c *channel) divertIfSuspect(arrival *scheduler.Arrival, f *fetched, d *amqp091.Delivery) {
-	// A healthy message with huge headers must not be parked for want of room for a copy's.
-	if !f.suspected || c.queue.ephemeral() || wire.Check(wire.Publishing(f.Delivery), wire.NewBudget(c.client.frameSize)) != nil {
+	if !f.suspected || c.queue.ephemeral() {
 		return
 	}
-	record := &arrival.Record
 	returns, exact := wire.Redeliveries(d)
-	needsCopy := exact && c.queue.nearsDeliveryLimit(returns)
+	if past := returns - c.queue.returnsToCopy(); exact && d.Redelivered {
+		arrival.AtRisk, arrival.MustNotReturn = max(0, past+1), past >= -1
+	}
+	// A healthy message with huge headers must not be parked for want of room for a copy's.
+	if wire.Check(wire.Publishing(f.Delivery), wire.NewBudget(c.client.frameSize)) != nil {
+		return
+	}
+	record, needsCopy := &arrival.Record, arrival.AtRisk > 0
 	if d.Redelivered {
-		arrival.Returns, arrival.MustCopy, arrival.MustNotReturn = returns, needsCopy, exact && c.queue.nearsDeliveryLimit(returns+1)
 		f.onSettled = c.crashes.end
 		switch token := c.crashes.begin(); {
 		case token.uncounted: // every redelivery may be a crash, and on a classic queue only a copy counts it

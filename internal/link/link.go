@@ -45,13 +45,12 @@ type Link struct {
 	alarmed atomic.Pointer[amqp091.Connection] // the connection, while an alarm blocks it
 	version atomic.Pointer[version]
 
-	mu          sync.Mutex
-	conn        *amqp091.Connection
-	dialed      chan struct{} // non-nil while dialing
-	lastErr     error
-	next        int
-	reconnected time.Time
-	closed      bool
+	mu      sync.Mutex
+	conn    *amqp091.Connection
+	dialed  chan struct{} // non-nil while dialing
+	lastErr error
+	next    int
+	closed  bool
 }
 
 // New returns a link that has not connected yet. The broker lists it under name.
@@ -140,16 +139,7 @@ func (l *Link) redial(lost bool) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
 	close(l.dialed)
-	if l.conn, l.dialed, l.lastErr = conn, nil, nil; lost {
-		l.reconnected = time.Now()
-	}
-}
-
-// Reconnected returns when a lost connection was last replaced, or the zero time.
-func (l *Link) Reconnected() time.Time {
-	l.mu.Lock()
-	defer l.mu.Unlock()
-	return l.reconnected
+	l.conn, l.dialed, l.lastErr = conn, nil, nil
 }
 
 // dialEach starts after the address used last, which is the likeliest to be down.

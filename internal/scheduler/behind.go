@@ -140,7 +140,7 @@ func (k *keyState) sendAway(h *held) {
 	} else {
 		delay := (k.untilResume() + min(k.untilTurn(h.place.number), k.longestGuess(h))).Truncate(100 * time.Millisecond) // which saves a rung
 		wait := Wait{Delay: min(max(delay, 10*time.Millisecond), span.Max)}
-		if h.mustCopy { // a way down the ladder may take longer to declare than the connection lasts
+		if h.mustCopy() { // a way down the ladder may take longer to declare than the connection lasts
 			wait = Wait{Delay: span.ShortPutOff, Listed: true}
 		} else if queue := k.backlogFor(h); queue != nil { // with a later due time it would count as early once it had expired
 			earlier, wait = queue.order.add(h), Wait{Delay: min(wait.Delay, q.backlogQueues.TTL), Backlog: queue.number}

@@ -7,11 +7,14 @@ import "time"
 
 const maxHoldOff = time.Minute
 
+// mustCopy is false of one that has no room for a copy's headers.
+func (h *held) mustCopy() bool { return h.atRisk > 0 && h.divert != nil }
+
 // noteUncopied follows a delivery that returns to its queue. The more often a connection has ended
 // before the copy was made, the longer the next must last before it fetches. It needs s.mu.
 func (s *scheduler) noteUncopied(h *held) {
-	if h.mustCopy {
-		s.holdOff = max(s.holdOff, min(10*time.Millisecond<<min(h.returns, 16), maxHoldOff))
+	if h.atRisk > 0 {
+		s.holdOff = max(s.holdOff, min(time.Second<<min(h.atRisk-1, 16), maxHoldOff))
 	}
 }
 
@@ -21,7 +24,7 @@ func (s *scheduler) risksDeliveryLimit() bool {
 		return false
 	}
 	for h := range s.started {
-		if h.mustCopy && h.session != s.session { // it waits for an earlier call, of which a copy would be a repeat
+		if h.atRisk > 0 && h.session != s.session { // it waits for an earlier call, of which a copy would be a repeat
 			return true
 		}
 	}

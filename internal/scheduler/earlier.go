@@ -92,18 +92,26 @@ func (s *scheduler) rememberUnacked(lost *Session, cause error) {
 		inDoubt = ackInDoubtIfSilent
 	}
 	unsettled := map[uint64]bool{}
+	remember := func(h *held, call *earlierCall) {
+		switch unsettled[h.Fingerprint] = true; {
+		case call == nil:
+		case h.hasID:
+			s.earlier.add(h.Fingerprint, call, keepUnacked)
+		default:
+			s.justBefore.add(h.Fingerprint, call, keepUnacked)
+		}
+	}
 	for _, h := range s.waiting() {
-		unsettled[h.Fingerprint] = true
+		remember(h, h.earlier)
 	}
 	for h := range s.started {
-		if h.session == lost {
-			unsettled[h.Fingerprint] = true
+		switch {
+		case h.session != lost:
+		case h.earlier != nil && h.place.number == 0: // it has not had its turn, so that call is still its latest
+			remember(h, h.earlier)
+		default:
 			h.remembered = &earlierCall{running: true}
-			if h.hasID {
-				s.earlier.add(h.Fingerprint, h.remembered, keepUnacked)
-			} else {
-				s.justBefore.add(h.Fingerprint, h.remembered, keepUnacked)
-			}
+			remember(h, h.remembered)
 		}
 	}
 	for _, ack := range lost.acks {

@@ -18,8 +18,7 @@ type held struct {
 	size          int
 	hasID         bool
 	mustNotReturn bool
-	mustCopy      bool
-	returns       int
+	atRisk        int
 	divert        func(*Delivery) error
 	session       *Session
 	consumer      *consumer // nil for a suspect, which is fetched alone
@@ -48,7 +47,7 @@ type held struct {
 func (session *Session) newHeld(a Arrival) *held {
 	h := &held{
 		Source: a.Source, Subscription: session.scheduler.sub, session: session, fetched: a.Fetched, divert: a.Divert,
-		size: a.Size, hasID: a.HasID, mustNotReturn: a.MustNotReturn, mustCopy: a.MustCopy, returns: a.Returns,
+		size: a.Size, hasID: a.HasID, mustNotReturn: a.MustNotReturn, atRisk: a.AtRisk,
 	}
 	h.Broker, h.settler = a.Fetched, h
 	return h
@@ -56,7 +55,7 @@ func (session *Session) newHeld(a Arrival) *held {
 
 // renewed returns the delivery as it arrived.
 func (h *held) renewed() *held {
-	again := h.session.newHeld(Arrival{Source: h.Source, Fetched: h.fetched, Size: h.size, HasID: h.hasID, MustNotReturn: h.mustNotReturn})
+	again := h.session.newHeld(Arrival{Source: h.Source, Fetched: h.fetched, Size: h.size, HasID: h.hasID, MustNotReturn: h.mustNotReturn, AtRisk: h.atRisk})
 	again.consumer, again.Prepared, again.key, again.keyErr = h.consumer, h.Prepared, h.key, h.keyErr
 	again.arrived, again.limitKey, again.limited = h.arrived, h.limitKey, h.limited
 	return again

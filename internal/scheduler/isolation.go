@@ -52,11 +52,12 @@ func (session *Session) RunAlone(fetch func() (*Arrival, error)) (found bool, er
 	}
 	var runs bool
 	s.update(func() {
-		s.started[h], h.earlier = struct{}{}, s.earlierCallOf(h)
-		if s.session == session && session.isOrdered() {
+		s.started[h] = struct{}{}
+		if call := s.earlierCallOf(h); s.session == session && session.isOrdered() {
+			h.earlier = call
 			runs = s.sequencer.admit(h) || s.takeBack(h)
 		} else {
-			runs = !s.admitRedelivery(h.earlier, h)
+			runs = !s.admitRedelivery(call, h)
 		}
 		if !runs {
 			s.freeSlot(h)

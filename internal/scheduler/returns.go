@@ -65,6 +65,9 @@ func (k *keyState) issueToAll() {
 	for _, h := range k.fresh {
 		k.issue(h)
 		k.keepTicketed(h)
+		if running := k.current; running != nil && running.place.number == 0 && h.earlier != nil && h.earlier == running.remembered {
+			running.place.number = h.place.number // its success makes its redelivery a duplicate
+		}
 	}
 	k.fresh = nil
 }

@@ -256,7 +256,7 @@ func (session *Session) Receive(a Arrival) {
 			s.noteUncopied(h)
 			return
 		}
-		h.consumer, session.standby = session.consumer, false
+		h.consumer, session.standby, s.holdOff = session.consumer, false, 0
 		h.consumer.unacked++
 		if session.moreMayFollow = (time.Time{}); h.mustNotReturn {
 			session.moreMayFollow = time.Now().Add(followWithin)
@@ -305,8 +305,7 @@ func (s *scheduler) admitAfter(call *earlierCall, h *held) {
 	case !errors.Is(call.failure, errNotHandled):
 		h.failure = call.failure
 		s.setAside(h, func(d *Delivery) error { return d.Fail(call.failure) })
-	case h.consumer == nil: // a suspect, whose return has been counted as a crash
-		h.Record.Suspicions--
+	case h.consumer == nil: // a suspect, which must not run in company
 		s.setAside(h, func(d *Delivery) error { return d.PutOff(errNotHandled) })
 	default:
 		s.enqueue(h, true)

@@ -171,14 +171,14 @@ func (k *keyState) arrive(h *held, number uint64) {
 	case number == 0:
 		k.hold(h)
 		k.fresh = append(k.fresh, h)
-		if isOpen := k.book.Open(); h.mustCopy && (isOpen || k.current != nil) || isOpen && !k.isNear(k.book.Last+uint64(len(k.fresh))) {
+		if isOpen := k.book.Open(); h.mustCopy() && (isOpen || k.current != nil) || isOpen && !k.isNear(k.book.Last+uint64(len(k.fresh))) {
 			k.sendFreshAway()
 		}
 	default:
 		k.leftBacklog(number)
 		k.noteOutOfTurn(h)
 		isBehind := number > k.book.Next
-		if k.ticketed[number] != nil || isBehind && !k.isNear(number) || h.mustCopy && (isBehind || k.current != nil) {
+		if k.ticketed[number] != nil || isBehind && !k.isNear(number) || h.mustCopy() && (isBehind || k.current != nil) {
 			k.sendAway(h)
 			return
 		}

@@ -99,7 +99,7 @@ func (s *scheduler) endSession(session *Session, cause error) {
 
 // openSession returns a session that is consuming, unless the flow forbids that.
 func (s *scheduler) openSession(ctx context.Context) (*Session, error) {
-	session := &Session{scheduler: s, opened: time.Now(), mayConsume: s.sub.Orders == nil, standby: s.sub.Orders != nil}
+	session := &Session{scheduler: s, mayConsume: s.sub.Orders == nil, standby: s.sub.Orders != nil}
 	session.ctx, session.end = context.WithCancelCause(s.handlerCtx)
 	var err error
 	if session.channel, err = s.open(ctx, session); err != nil {
@@ -108,10 +108,14 @@ func (s *scheduler) openSession(ctx context.Context) (*Session, error) {
 		return nil, err
 	}
 	var want int
+	var holdsOff bool
 	s.update(func() {
-		s.session, s.justBeforeUntil = session, time.Now().Add(keepJustBefore)
-		want = s.wantedWindow()
+		s.session, session.opened, s.justBeforeUntil = session, time.Now(), time.Now().Add(keepJustBefore)
+		want, holdsOff = s.wantedWindow(), s.risksDeliveryLimit()
 	})
+	if holdsOff {
+		s.sub.Log().Warn("lost connections have brought a message near its queue's delivery limit; fetching nothing for now")
+	}
 	if want > 0 && s.sub.Orders == nil {
 		err = s.startConsumer(ctx, session, want)
 	}

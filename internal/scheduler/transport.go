@@ -75,9 +75,8 @@ type Arrival struct {
 	// MustNotReturn marks a message that is near its queue's delivery limit. One more return
 	// would cost it its place, since only a copy starts the count again.
 	MustNotReturn bool
-	// MustCopy marks one that is nearer still, and that has a Divert. A few more returns would lose it.
-	MustCopy bool
-	Returns  int
+	// AtRisk counts its deliveries, with this one, since it has been so near that it needs that copy.
+	AtRisk int
 	// Divert, if set, decides the message's fate in place of the handler.
 	Divert func(*Delivery) error
 }

@@ -199,7 +199,7 @@ func (s *scheduler) giveBack(h *held) {
 
 func (s *scheduler) nextTick() <-chan time.Time {
 	p := &s.pace
-	if p.asleep = p.recent+p.passed < 0.1 && s.awaitingAck == 0 && !s.reopen && s.holdOff == 0; !p.asleep {
+	if p.asleep = p.recent+p.passed < 0.1 && s.awaitingAck == 0 && !s.reopen && (s.holdOff == 0 || s.session.consumer != nil); !p.asleep {
 		return time.After(busyTick)
 	}
 	if !p.tooWideSince.IsZero() || s.releases() {
@@ -254,7 +254,7 @@ func (s *scheduler) steerWindow(ctx context.Context, session *Session) error {
 
 func (s *scheduler) startConsumer(ctx context.Context, session *Session, prefetch int) error {
 	s.mu.Lock()
-	session.consumer, s.holdOff = &consumer{prefetch: prefetch}, 0
+	session.consumer = &consumer{prefetch: prefetch}
 	s.mu.Unlock()
 	return session.channel.Consume(ctx, prefetch)
 }

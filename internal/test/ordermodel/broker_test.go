@@ -240,7 +240,7 @@ func (f *fetched) arrive() {
 	}
 	arrival := scheduler.Arrival{Source: scheduler.Resume(queueName, f.headers.Get), Fetched: f, HasID: f.id != "", Expired: !f.record().Due.IsZero()}
 	arrival.Redelivered, arrival.Fingerprint = f.returns > 0, xxhash.Sum64String(fmt.Sprint(f.key, f.number, f.headers))
-	if arrival.Returns, arrival.MustCopy = f.returns, f.returns >= copyAtReturns; arrival.MustCopy {
+	if arrival.AtRisk = max(0, f.returns-copyAtReturns+1); arrival.AtRisk > 0 {
 		arrival.Divert = func(d *scheduler.Delivery) error { return d.PutOff(errors.New("it nears the delivery limit")) }
 	}
 	f.channel.session.Receive(arrival)

@@ -96,6 +96,22 @@ func TestReconnectsUnderALongCallLoseNoMessageToTheDeliveryLimit(t *testing.T) {
 	}
 }
 
+func TestReconnectsUnderALongCallDoNotRepeatIt(t *testing.T) {
+	for reconnects := 1; reconnects <= 2*copyAtReturns; reconnects++ {
+		t.Run(fmt.Sprint(reconnects), func(t *testing.T) {
+			scenario(t, func(w *world) {
+				w.slots = []int{8}
+				in := w.join(0)
+				w.send("a", time.Minute)
+				w.send("a", 0)
+				for range reconnects {
+					w.after(5*time.Second, func() { in.channel.lose(0) })
+				}
+			})
+		})
+	}
+}
+
 func TestConnectionsThatEndBeforeAnyCopyLoseNoMessageToTheDeliveryLimit(t *testing.T) {
 	scenario(t, func(w *world) {
 		w.mayRepeat = true
