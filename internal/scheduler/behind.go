@@ -135,12 +135,14 @@ func (k *keyState) sendAway(h *held) {
 		reason := fmt.Errorf("%s%s", parkedBehind, b.Error)
 		earlier, decide = k.parking.add(h), func(d *Delivery) error {
 			d.Record.Reason = reason.Error()
+			defer func() { d.failure = nil }() // it is not this message's, and must not count against its redelivery
 			return d.failUnder(q.Park, reason)
 		}
 	} else {
 		delay := (k.untilResume() + min(k.untilTurn(h.place.number), k.longestGuess(h))).Truncate(100 * time.Millisecond) // which saves a rung
 		wait := Wait{Delay: min(max(delay, 10*time.Millisecond), span.Max)}
-		if h.mustCopy() { // a way down the ladder may take longer to declare than the connection lasts
+		// A way down the ladder may take longer to declare than a connection lasts, and a second copy is in no hurry.
+		if twin := k.ticketed[h.place.number]; h.mustCopy() || twin != nil && twin != h {
 			wait = Wait{Delay: span.ShortPutOff, Listed: true}
 		} else if queue := k.backlogFor(h); queue != nil { // with a later due time it would count as early once it had expired
 			earlier, wait = queue.order.add(h), Wait{Delay: min(wait.Delay, q.backlogQueues.TTL), Backlog: queue.number}

@@ -248,7 +248,9 @@ func (d *Delivery) discardPrepared() {
 	}
 }
 
-func asDuplicate(d *Delivery) error {
-	d.Resolve(delivery.Duplicate, errAlreadyHandled)
-	return nil
+func asDuplicate(why error) func(*Delivery) error {
+	return func(d *Delivery) error {
+		d.Resolve(delivery.Duplicate, why)
+		return nil
+	}
 }

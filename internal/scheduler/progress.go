@@ -158,7 +158,7 @@ func (k *keyState) moved(resume time.Time) {
 func (k *keyState) issue(h *held) {
 	q := k.sequencer
 	if !k.book.Open() {
-		k.openBook()
+		k.openBook(h)
 		q.blocked[k] = struct{}{}
 	}
 	if h.Redelivered { // with a ticket it runs, even if it was handled
@@ -169,7 +169,8 @@ func (k *keyState) issue(h *held) {
 }
 
 // openBook begins with tickets for the key's last successes, whose acks may not have arrived.
-func (k *keyState) openBook() {
+// If first is a repeat of one, those after it get none, since they must be repeated too.
+func (k *keyState) openBook(first *held) {
 	q := k.sequencer
 	if k.book == nil {
 		k.book = ticket.NewBook()
@@ -182,6 +183,9 @@ func (k *keyState) openBook() {
 		}
 	}
 	for _, fingerprint := range slices.Backward(fingerprints) {
+		if first.Redelivered && fingerprint == first.Fingerprint {
+			break
+		}
 		b.Acked(b.Issue(fingerprint))
 		b.Handled()
 	}

@@ -301,7 +301,7 @@ func (s *scheduler) admitRedelivery(call *earlierCall, h *held) bool {
 func (s *scheduler) admitAfter(call *earlierCall, h *held) {
 	switch {
 	case call.failure == nil:
-		s.setAside(h, asDuplicate)
+		s.setAside(h, asDuplicate(errAlreadyHandled))
 	case !errors.Is(call.failure, errNotHandled):
 		h.failure = call.failure
 		s.setAside(h, func(d *Delivery) error { return d.Fail(call.failure) })

@@ -9,19 +9,21 @@ import (
 	"time"
 
 	"github.com/millpond-go/millpond/internal/ticket"
-	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
 const maxSuccesses = 4096
 
-var errSameTicket = errors.New("a copy with the same ticket has been handled")
+var (
+	errSameTicket = errors.New("a copy with the same ticket has been handled")
+	errSecondCopy = errors.New("a copy with the same ticket is here too")
+)
 
 // sequencer gives each key's deliveries their turns, between the line and the slots. A healthy
 // key costs only a map entry. Once a message of a key must wait in the broker, that message and
 // all after it take tickets from the key's book. The scheduler's lock guards it.
 //
 // A ticket is in the store before its copy is in the broker, and a key's progress is in the store
-// before the ack. Only a ticket that is known to have been handled is ever taken for a duplicate.
+// before the ack. A copy is taken for a duplicate only if its ticket has been handled, or another is in hand.
 type sequencer struct {
 	*Order
 	scheduler *scheduler
@@ -164,10 +166,7 @@ func (k *keyState) arrive(h *held, number uint64) {
 	s := k.sequencer.scheduler
 	switch {
 	case number > 0 && number < k.book.Next, number == 0 && k.book.Open() && h.earlier != nil && !h.earlier.running && h.earlier.failure == nil:
-		s.setAside(h, func(d *Delivery) error {
-			d.Resolve(delivery.Duplicate, errSameTicket)
-			return nil
-		})
+		s.setAside(h, asDuplicate(errSameTicket))
 	case number == 0:
 		k.hold(h)
 		k.fresh = append(k.fresh, h)
@@ -177,13 +176,15 @@ func (k *keyState) arrive(h *held, number uint64) {
 	default:
 		k.leftBacklog(number)
 		k.noteOutOfTurn(h)
-		isBehind := number > k.book.Next
-		if k.ticketed[number] != nil || isBehind && !k.isNear(number) || h.mustCopy() && (isBehind || k.current != nil) {
+		switch twin, isBehind := k.ticketed[number], number > k.book.Next; {
+		case twin != nil && !twin.place.issued && !h.place.issued && (h.hasID || !k.book.MayBeShared): // or each lost connection could double the copies
+			s.setAside(h, asDuplicate(errSecondCopy))
+		case twin != nil, isBehind && !k.isNear(number), h.mustCopy() && (isBehind || k.current != nil):
 			k.sendAway(h)
-			return
+		default:
+			k.hold(h)
+			k.keepTicketed(h)
 		}
-		k.hold(h)
-		k.keepTicketed(h)
 	}
 }
 

@@ -104,7 +104,26 @@ func (w *world) disturb() {
 		w.cutFromStore(w.instances[:]...)
 	case n < 14 && w.forgets:
 		w.forget()
+	case n == 14 && w.chance(0.3):
+		w.cutRepeatedly()
 	}
+}
+
+// cutRepeatedly cuts off each owner in turn, more often than a queue lets a message be returned.
+func (w *world) cutRepeatedly() {
+	upFor := 200*ms + w.upTo(pick(w, 300*ms, 2*time.Second))
+	w.waiting++
+	w.running.Go(func() {
+		for range 2 * deliveryLimit {
+			w.after(upFor, func() {
+				if w.owner != nil {
+					w.mayRepeat = true
+					w.owner.lose(0)
+				}
+			})
+		}
+		w.after(0, func() { w.waiting-- })
+	})
 }
 
 func (w *world) pause(in *instance) {

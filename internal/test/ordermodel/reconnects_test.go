@@ -1,0 +1,132 @@
+package ordermodel
+
+import (
+	"fmt"
+	"slices"
+	"testing"
+	"time"
+
+	"github.com/stretchr/testify/assert"
+)
+
+// These are scenarios in which the connection keeps dropping, and messages near their queue's delivery limit.
+
+func TestAMessageNearTheDeliveryLimitIsCopiedWithoutWaitingForASlot(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.join(0)
+		w.send("a", time.Minute)
+		w.after(time.Second, func() { w.publish(stored{job: w.newJob("b"), returns: copyAtReturns}) })
+		w.after(time.Second, func() { assert.Len(t, w.copies, 1) })
+	})
+}
+
+func TestReconnectsUnderALongCallLoseNoMessageToTheDeliveryLimit(t *testing.T) {
+	for name, send := range map[string]func(w *world){
+		"its own and its key's later ones": func(w *world) {
+			w.send("a", 2*time.Minute, errBoom)
+			w.send("a", 0)
+		},
+		"those that have tickets": func(w *world) {
+			w.send("a", 0, errBoom)
+			w.send("a", 2*time.Minute, errBoom)
+			w.send("a", 0)
+		},
+		"one with no key": func(w *world) { w.send("", 2*time.Minute, errBoom) },
+	} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(w *world) {
+				w.mayRepeat, w.slots = true, []int{8}
+				in := w.join(0)
+				send(w)
+				for range 2 * deliveryLimit {
+					w.after(2*time.Second, in.loseChannel)
+				}
+			})
+		})
+	}
+}
+
+func TestReconnectsUnderALongCallDoNotRepeatIt(t *testing.T) {
+	for reconnects := 1; reconnects <= 2*copyAtReturns; reconnects++ {
+		t.Run(fmt.Sprint(reconnects), func(t *testing.T) {
+			scenario(t, func(w *world) {
+				w.slots = []int{8}
+				in := w.join(0)
+				w.send("a", time.Minute)
+				w.send("a", 0)
+				for range reconnects {
+					w.after(5*time.Second, func() { in.channel.lose(0) })
+				}
+			})
+		})
+	}
+}
+
+func TestConnectionsThatEndBeforeAnyCopyLoseNoMessageToTheDeliveryLimit(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.mayRepeat = true
+		for place := range w.instances {
+			w.join(place)
+		}
+		w.after(0, func() {
+			w.onStep = func(in *instance, step string) {
+				if step == "copying" {
+					in.channel.lose(0)
+				}
+			}
+			w.publish(stored{job: w.newJob("a"), returns: copyAtReturns})
+		})
+		w.after(time.Minute, func() { w.onStep = nil })
+	})
+}
+
+func TestAMessageNearTheDeliveryLimitIsCopiedThoughAnEarlierOneOfItsKeyWaitsForASlot(t *testing.T) {
+	for name, dedups := range map[string]bool{"in line": false, "being claimed": true} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(w *world) {
+				w.dedups = dedups
+				w.join(0)
+				w.send("a", 0)
+				w.after(time.Second, func() {})
+				w.send("a", time.Minute)
+				w.send("b", 0)
+				w.after(0, func() { w.publish(stored{job: w.newJob("b"), returns: copyAtReturns}) })
+				w.after(500*ms, func() { assert.Len(t, w.copies, 1) })
+			})
+		})
+	}
+}
+
+func TestTheRepeatOfAMessageIsFollowedByThatOfTheNextEvenAfterACrash(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.mayRepeat = true
+		in := w.join(0)
+		first, second := w.send("a", 0), w.send("a", 0)
+		w.after(time.Second, func() { w.publish(stored{job: first, returns: copyAtReturns}) })
+		w.after(100*ms, func() {
+			in.crash()
+			in.channel.end()
+			w.returned = append(w.returned, stored{job: second, returns: 1})
+		})
+		w.join(1)
+	})
+}
+
+func TestSecondCopiesOfAWaitingMessageAreNotCopiedAgain(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.slots = []int{8}
+		w.join(0)
+		w.send("a", 0, errBoom)
+		w.send("a", time.Minute)
+		last := w.send("a", 0)
+		var before int
+		w.after(0, func() { w.publish(stored{job: w.newJob("a"), returns: copyAtReturns}) })
+		w.after(20*time.Second, func() {
+			waiting := w.copies[slices.IndexFunc(w.copies, func(s stored) bool { return s.job == last })]
+			before = len(w.copies)
+			w.publish(waiting)
+			w.publish(waiting)
+		})
+		w.after(5*time.Second, func() { assert.Len(t, w.copies, before) })
+	})
+}
