@@ -92,26 +92,22 @@ func (s *scheduler) rememberUnacked(lost *Session, cause error) {
 		inDoubt = ackInDoubtIfSilent
 	}
 	unsettled := map[uint64]bool{}
-	remember := func(h *held, call *earlierCall) {
-		switch unsettled[h.Fingerprint] = true; {
-		case call == nil:
-		case h.hasID:
-			s.earlier.add(h.Fingerprint, call, keepUnacked)
-		default:
-			s.justBefore.add(h.Fingerprint, call, keepUnacked)
-		}
-	}
 	for _, h := range s.waiting() {
-		remember(h, h.earlier)
+		unsettled[h.Fingerprint] = true
 	}
 	for h := range s.started {
-		switch {
-		case h.session != lost:
-		case h.earlier != nil && h.place.number == 0: // it has not had its turn, so that call is still its latest
-			remember(h, h.earlier)
-		default:
+		if h.session != lost {
+			continue
+		}
+		call := h.earlier // of one that waits for its turn, which is still its latest
+		if call == nil || h.place.key == nil || h.place.number > 0 {
 			h.remembered = &earlierCall{running: true}
-			remember(h, h.remembered)
+			call = h.remembered
+		}
+		if unsettled[h.Fingerprint] = true; h.hasID {
+			s.earlier.add(h.Fingerprint, call, keepUnacked)
+		} else {
+			s.justBefore.add(h.Fingerprint, call, keepUnacked)
 		}
 	}
 	for _, ack := range lost.acks {

@@ -178,6 +178,7 @@ func (k *keyState) arrive(h *held, number uint64) {
 		k.noteOutOfTurn(h)
 		switch twin, isBehind := k.ticketed[number], number > k.book.Next; {
 		case twin != nil && !twin.place.issued && !h.place.issued && (h.hasID || !k.book.MayBeShared): // or each lost connection could double the copies
+			twin.earlier = nil // its earlier ack may have meant only that this copy was made
 			s.setAside(h, asDuplicate(errSecondCopy))
 		case twin != nil, isBehind && !k.isNear(number), h.mustCopy() && (isBehind || k.current != nil):
 			k.sendAway(h)
