@@ -35,6 +35,9 @@ func Load(data []byte, into any) error {
 			return nil
 		case errors.Is(err, io.EOF):
 			if err := content.Decode(new(any)); err != nil { // finds repeated keys, and aliases with no end
+				if cause, ok := errors.AsType[*yaml.LoadError](err); ok {
+					return fmt.Errorf("line %d: %s", cause.Mark.Line, cause.Message)
+				}
 				return err
 			}
 			return place{node: content, line: content.Line}.decode(into)

@@ -154,7 +154,7 @@ func TestABadFileIsRefusedWithItsLineAndChangesNothing(t *testing.T) {
 		"default: {skip: maybe}":                           `"maybe" is neither true nor false`,
 		"handlers: [a]":                                    `line 1: handlers: this takes names`,
 		"handlers:\n  a: {}\n  a: {}":                      `line 3: mapping key "a" already defined at line 2`,
-		"default: &a {<<: *a}":                             `contains itself`,
+		"default: &a {<<: *a}":                             `line 1: merge-key: cyclic merge alias`,
 		"default: {}\n---\nhandlers: {}":                   `line 2: a second document`,
 		"default:\n\tskip: true":                           `indented with plain spaces: yaml: line 2`,
 		"\n":                                               `the file is empty`,
