@@ -136,8 +136,9 @@ func TestReadersAtOnceAreRightOrAreTold(t *testing.T) {
 	}
 	require.NoError(t, readers.Wait())
 
-	for range shared.List(t.Context(), everything) {
-		_, err := y.managed().Source(y.queue).Groups(t.Context(), everything)
+	for _, err := range shared.List(t.Context(), everything) {
+		require.NoError(t, err)
+		_, err = y.managed().Source(y.queue).Groups(t.Context(), everything)
 		assert.ErrorIs(t, err, deadletter.ErrPartial)
 		break
 	}

@@ -284,7 +284,8 @@ func TestWaitingRefusesWhatItCannotDoSafely(t *testing.T) {
 	assert.Equal(t, 2, progress.Done)
 	assert.Len(t, listWaiting(t, client.Waiting("full"), everything), 10)
 
-	for range client.Waiting("full").List(t.Context(), deadletter.Filter{Limit: 1}) {
+	for _, err := range client.Waiting("full").List(t.Context(), deadletter.Filter{Limit: 1}) {
+		require.NoError(t, err)
 		_, err = y.managed().Waiting("full").Count(t.Context(), everything)
 		require.ErrorIs(t, err, deadletter.ErrPartial)
 	}

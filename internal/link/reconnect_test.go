@@ -37,7 +37,7 @@ func TestCallersShareOneNewConnectionAfterAnOutage(t *testing.T) {
 	closed := lost.NotifyClose(make(chan *amqp091.Error, 1))
 	proxy.Refuse()
 	proxy.Cut()
-	<-closed
+	require.NotNil(t, <-closed)
 	assert.False(t, l.Connected())
 
 	ctx, cancel := context.WithTimeout(t.Context(), 45*time.Second)
