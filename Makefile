@@ -17,7 +17,7 @@ check: ## Vet, and run the tests that need no server, in under a minute
 	@go vet ./...
 	@env -u AMQP_URL -u REDIS_URL -u POSTGRES_URL -u MILLPOND_REQUIRE_SERVERS go test -short ./...
 
-test: ## Run every test with -race on real servers; a skip fails (PKG=./topology RUN=TestName)
+test: ## Run every test on real servers; a skip fails (PKG=./topology RUN=TestName)
 	@$(WITH_SERVERS) scripts/test $(PKG)
 
 lint: ## Build, vet and lint every module
