@@ -104,36 +104,45 @@ func (o *observed) leave(d *Delivery) error {
 	o.watching = true
 	d.leave(returned)
 	if first {
-		go o.watch(d)
+		noted := make(chan struct{})
+		d.Subscription.watched.Store(d, noted)
+		go o.watch(d, noted)
 	}
 	return nil
 }
 
 // watch follows a success. If the outputs then fail, the subscriber requeues the message
 // before we can make a copy, so the failure is kept for its redelivery.
-func (o *observed) watch(d *Delivery) {
-	verdict := d.awaitVerdict(nil, func() {})
-	if errors.Is(verdict, errAlreadySettled) {
-		return
-	}
-	if sub := d.Subscription; isClosed(d.nacked) {
+func (o *observed) watch(d *Delivery, noted chan struct{}) {
+	sub, verdict := d.Subscription, d.awaitVerdict(nil, func() {})
+	isSettled := errors.Is(verdict, errAlreadySettled)
+	if !isSettled && isClosed(d.nacked) {
 		o.requeued.Store(true)
 		sub.mu.Lock()
 		sub.nacked.add(d.Fingerprint, &earlierCall{failure: verdict}, keepFailures)
 		sub.mu.Unlock()
 	}
-	_ = d.SettleNow(verdict)
+	close(noted)
+	if sub.watched.Delete(d); !isSettled {
+		_ = d.SettleNow(verdict)
+	}
 }
 
 // EarlierFailure returns the failure for which the subscriber requeued an observed message, if it did.
 func (d *Delivery) EarlierFailure() error {
+	if !d.Redelivered {
+		return nil
+	}
 	sub := d.Subscription
+	for key, noted := range sub.watched.Range {
+		if earlier := key.(*Delivery); earlier.Fingerprint == d.Fingerprint && isClosed(earlier.nacked) {
+			<-noted.(chan struct{}) // the broker can be quicker than the watcher
+		}
+	}
 	sub.mu.Lock()
 	defer sub.mu.Unlock()
-	if d.Redelivered {
-		if call := sub.nacked.take(d.Fingerprint); call != nil {
-			return call.failure
-		}
+	if call := sub.nacked.take(d.Fingerprint); call != nil {
+		return call.failure
 	}
 	return nil
 }
