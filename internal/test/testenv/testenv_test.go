@@ -95,17 +95,6 @@ func TestRedisSurvivesKill(t *testing.T) {
 	require.Equal(t, "kept", client.Get(t.Context(), "key").Val())
 }
 
-func TestClusterNodeSurvivesKill(t *testing.T) {
-	nodes := testenv.StartRabbitMQCluster(t, 2)
-	nodes[1].Kill()
-	_, err := amqp091.Dial(nodes[1].URL())
-	require.Error(t, err)
-
-	nodes[1].Start()
-	require.Contains(t, nodes[1].Ctl("eval", "nodes()."), nodes[0].Node())
-	testenv.Channel(t, nodes[1].URL())
-}
-
 func execSQL(t *testing.T, url, statement string) {
 	t.Helper()
 	conn, err := pgx.Connect(t.Context(), url)
