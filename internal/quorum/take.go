@@ -36,10 +36,10 @@ func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.De
 
 // Hold is [Take] that leaves its consumer. If the channel's node dies, the queue takes back what a
 // consumer had, but what a cancelled one had only once that node is back.
-// It reports whether the queue ran dry with no other reader, who might hold messages and put them back.
+// It reports whether the queue had nothing, and no other reader, who might hold messages and put them back.
 func Hold(ch *amqp091.Channel, queue, tag string, count int) (held []amqp091.Delivery, isEmpty bool, err error) {
 	_, isEmpty, err = consume(ch, queue, tag, count, func(d amqp091.Delivery) { held = append(held, d) })
-	return held, isEmpty, err
+	return held, isEmpty && len(held) == 0, err // a busy client may not have read all that was sent to it
 }
 
 func consume(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) (more <-chan amqp091.Delivery, isEmpty bool, err error) {

@@ -26,7 +26,7 @@ type Backlogger interface {
 	// KeepBacklog keeps a queue that an earlier owner has filled from expiring. It does not block.
 	KeepBacklog(queue int)
 	// Release moves up to count messages from the front of a backlog queue to the work queue, and
-	// returns their records, even with an error. isEmpty says that it found no more, and that nobody else holds any.
+	// returns their records, even with an error. isEmpty says that none is left, and that nobody else holds any.
 	Release(ctx context.Context, queue, count int) (records []delivery.Record, isEmpty bool, err error)
 }
 
