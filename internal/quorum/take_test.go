@@ -25,8 +25,9 @@ func TestAQueueIsNotEmptyWhileAnotherReaderHoldsAMessage(t *testing.T) {
 		return taken, isEmpty
 	}
 
-	held, _ := take(first, 1)
+	held, isEmpty := take(first, 5)
 	require.Len(t, held, 1)
+	assert.False(t, isEmpty, "more may have been on their way")
 	taken, isEmpty := take(second, 5)
 	assert.Empty(t, taken)
 	assert.False(t, isEmpty)
