@@ -105,7 +105,7 @@ func (s *scheduler) prepareBatch() {
 		}
 		if batch[0].session != s.session {
 			s.takeWaiting(func(h *held) bool { return h.session != s.session }, s.leave)
-		} else if s.session.isOrdered() {
+		} else if s.session.isOrdered() && slices.ContainsFunc(s.fetched, func(h *held) bool { return h.divert != nil }) {
 			for _, h := range slices.Clone(s.fetched) {
 				s.admitDiverted(h)
 			}
