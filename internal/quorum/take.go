@@ -25,21 +25,33 @@ func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.De
 	if err != nil {
 		return err
 	}
+	return cancel(ch, tag, deliveries, add)
+}
+
+// Hold is [Take] that leaves its consumer, unless the queue seemed empty. If the channel's node dies, the queue
+// takes back what a consumer had, but what a cancelled one had only once that node is back.
+// It reports whether the queue had nothing, and no other reader, who might hold messages and put them back.
+func Hold(ch *amqp091.Channel, queue, tag string, count int) (held []amqp091.Delivery, isEmpty bool, err error) {
+	add := func(d amqp091.Delivery) { held = append(held, d) }
+	deliveries, isEmpty, err := consume(ch, queue, tag, count, add)
+	if isEmpty && len(held) == 0 { // a busy client may not have read what was sent to it
+		err = cancel(ch, tag, deliveries, add)
+	}
+	return held, isEmpty && len(held) == 0, err
+}
+
+// cancel ends a consumer, and passes to add all that it was sent.
+func cancel(ch *amqp091.Channel, tag string, deliveries <-chan amqp091.Delivery, add func(amqp091.Delivery)) error {
 	if err := ch.Cancel(tag, false); err != nil {
 		return err
 	}
 	for d := range deliveries {
 		add(d)
 	}
+	if ch.IsClosed() { // which drops the unread deliveries
+		return amqp091.ErrClosed
+	}
 	return nil
-}
-
-// Hold is [Take] that leaves its consumer. If the channel's node dies, the queue takes back what a
-// consumer had, but what a cancelled one had only once that node is back.
-// It reports whether the queue had nothing, and no other reader, who might hold messages and put them back.
-func Hold(ch *amqp091.Channel, queue, tag string, count int) (held []amqp091.Delivery, isEmpty bool, err error) {
-	_, isEmpty, err = consume(ch, queue, tag, count, func(d amqp091.Delivery) { held = append(held, d) })
-	return held, isEmpty && len(held) == 0, err // a busy client may not have read all that was sent to it
 }
 
 func consume(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) (more <-chan amqp091.Delivery, isEmpty bool, err error) {

@@ -1,6 +1,10 @@
 package quorum_test
 
 import (
+	"bytes"
+	"encoding/binary"
+	"io"
+	"net"
 	"testing"
 
 	amqp091 "github.com/rabbitmq/amqp091-go"
@@ -35,4 +39,63 @@ func TestAQueueIsNotEmptyWhileAnotherReaderHoldsAMessage(t *testing.T) {
 	require.NoError(t, held[0].Ack(false))
 	_, isEmpty = take(second, 5)
 	assert.True(t, isEmpty)
+}
+
+// lateDeliveries keeps a connection's deliveries back until just before its second queue.declare-ok.
+// To the reader, that is how a process that is short of CPU sees them.
+type lateDeliveries struct {
+	net.Conn
+	ready, kept bytes.Buffer
+	answers     int
+}
+
+func (c *lateDeliveries) Read(p []byte) (int, error) {
+	const methodFrame, declareOk, deliver = 1, "\x00\x32\x00\x0b", "\x00\x3c\x00\x3c"
+	for c.ready.Len() == 0 {
+		head := make([]byte, 7)
+		if _, err := io.ReadFull(c.Conn, head); err != nil {
+			return 0, err
+		}
+		rest := make([]byte, binary.BigEndian.Uint32(head[3:])+1)
+		if _, err := io.ReadFull(c.Conn, rest); err != nil {
+			return 0, err
+		}
+		if head[0] == methodFrame && string(rest[:4]) == declareOk {
+			c.answers++
+		}
+		to := &c.ready
+		if c.answers >= 2 {
+			_, _ = c.kept.WriteTo(to)
+		} else if head[0] != methodFrame || string(rest[:4]) == deliver {
+			to = &c.kept
+		}
+		to.Write(append(head, rest...))
+	}
+	return c.ready.Read(p)
+}
+
+func TestAQueueIsNotEmptyThoughItsDeliveriesAreReadLate(t *testing.T) {
+	t.Parallel()
+	url := testenv.AMQPURL(t)
+	ch := testenv.Channel(t, url)
+	_, err := ch.QueueDeclare("q", true, false, false, false, amqp091.Table{"x-queue-type": "quorum"})
+	require.NoError(t, err)
+	require.NoError(t, ch.Confirm(false))
+	confirmation, err := ch.PublishWithDeferredConfirm("", "q", false, false, amqp091.Publishing{})
+	require.NoError(t, err)
+	require.True(t, confirmation.Wait())
+
+	conn, err := amqp091.DialConfig(url, amqp091.Config{Dial: func(network, address string) (net.Conn, error) {
+		conn, err := new(net.Dialer).DialContext(t.Context(), network, address)
+		return &lateDeliveries{Conn: conn}, err
+	}})
+	require.NoError(t, err)
+	defer conn.Close()
+	late, err := conn.Channel()
+	require.NoError(t, err)
+
+	held, isEmpty, err := quorum.Hold(late, "q", t.Name(), 5)
+	require.NoError(t, err)
+	assert.False(t, isEmpty)
+	assert.Len(t, held, 1)
 }
