@@ -5,7 +5,6 @@ import (
 	"time"
 
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
-	"github.com/ThreeDotsLabs/watermill/components/delay"
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/assert"
@@ -41,8 +40,7 @@ func newHeldVHost(t *testing.T) heldVHost {
 func (v heldVHost) publishDelayed(publisher message.Publisher, topic string, n int) {
 	batch := make([]*message.Message, n)
 	for i := range batch {
-		batch[i] = message.NewMessage(topic, []byte(topic))
-		delay.Message(batch[i], delay.For(10*time.Millisecond))
+		batch[i] = testpond.Delayed(topic, 10*time.Millisecond)
 	}
 	require.NoError(v.t, publisher.Publish(topic, batch...))
 }

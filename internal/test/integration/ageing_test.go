@@ -37,7 +37,7 @@ func namesOf(t *testing.T, url, kind string) []string {
 func firstDelayedPublish(t *testing.T, url, queue string) time.Duration {
 	r := testpond.New(t, millpond.Config{AMQP: amqp.NewDurableQueueConfig(url)})
 	start := time.Now()
-	require.NoError(t, r.Publisher().Publish(queue, delayed("x", 110*ms)))
+	require.NoError(t, r.Publisher().Publish(queue, testpond.Delayed("x", 110*ms)))
 	return time.Since(start)
 }
 
@@ -136,7 +136,7 @@ func TestDelayedPublishesDeclareOnlyTheQueuesThatTheyPassThrough(t *testing.T) {
 	want := []string{"millpond.dlq", "millpond.delay.to-queue." + r.Queue, "millpond.delay.5m"}
 	var messages []*message.Message
 	for priority := range 10 {
-		messages = append(messages, delayed(strconv.Itoa(priority), 5*time.Minute))
+		messages = append(messages, testpond.Delayed(strconv.Itoa(priority), 5*time.Minute))
 		want = append(want, "millpond.delay.5m.p"+strconv.Itoa(priority))
 	}
 	require.NoError(t, r.Publisher().Publish(r.Queue, messages...))

@@ -7,7 +7,6 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
-	"github.com/ThreeDotsLabs/watermill/components/delay"
 	"github.com/ThreeDotsLabs/watermill/message"
 	"github.com/jackc/pgx/v5/pgxpool"
 	_ "github.com/jackc/pgx/v5/stdlib"
@@ -32,8 +31,8 @@ func redisDedup(t *testing.T, url string) dedup.Config {
 }
 
 func reminder(id, text string) *message.Message {
-	msg := message.NewMessage(id, []byte(text))
-	delay.Message(msg, delay.For(100*time.Millisecond))
+	msg := testpond.Delayed(id, 100*time.Millisecond)
+	msg.Payload = []byte(text)
 	return msg
 }
 

@@ -23,12 +23,6 @@ import (
 	"github.com/millpond-go/millpond/topology"
 )
 
-func delayed(payload string, d time.Duration) *message.Message {
-	msg := message.NewMessage(payload, []byte(payload))
-	delay.Message(msg, delay.For(d))
-	return msg
-}
-
 func TestEachFormOfDelayIsHonouredAndSpentOnce(t *testing.T) {
 	t.Parallel()
 	name := testenv.Name(t)
@@ -49,10 +43,12 @@ func TestEachFormOfDelayIsHonouredAndSpentOnce(t *testing.T) {
 	r.Run()
 
 	start := time.Now()
+	after := message.NewMessage("for", []byte("for"))
+	delay.Message(after, delay.For(2010*ms))
 	until := message.NewMessage("until", []byte("until"))
 	delay.Message(until, delay.Until(start.Add(1550*ms)))
 	inContext := message.NewMessageWithContext(delay.WithContext(context.Background(), delay.For(720*ms)), "context", []byte("context"))
-	require.NoError(t, r.Publisher().Publish("push.ios", delayed("year", 365*24*time.Hour), delayed("for", 2010*ms), until, inContext, delayed("least", ms)))
+	require.NoError(t, r.Publisher().Publish("push.ios", testpond.Delayed("year", 365*24*time.Hour), after, until, inContext, testpond.Delayed("least", ms)))
 
 	r.Await(delivery.Handled, 4)
 	for payload, wait := range map[string]time.Duration{"for": 2010 * ms, "until": 1550 * ms, "context": 720 * ms, "least": ms} {
@@ -65,7 +61,7 @@ func TestADelayedMessageArrivesWithNoPondRunning(t *testing.T) {
 	t.Parallel()
 	r := testpond.New(t, millpond.Config{})
 	require.NoError(t, r.Subscriber(millpond.SubscriberConfig{}).SubscribeInitialize(r.Queue))
-	require.NoError(t, r.Publisher().Publish(r.Queue, delayed("later", 2500*ms)))
+	require.NoError(t, r.Publisher().Publish(r.Queue, testpond.Delayed("later", 2500*ms)))
 	require.NoError(t, r.Close())
 
 	assert.Equal(t, "later", string(testenv.Take(t, r.URL, r.Queue).Body))
@@ -77,7 +73,7 @@ func TestAnUndeliverableDelayedMessageIsHeldAndHoldsUpNoOther(t *testing.T) {
 	r.Handle(8, func(*message.Message) error { return nil })
 	var lost, good []*message.Message
 	for range 100 { // more than the 32 that block a queue
-		lost, good = append(lost, delayed("lost", 50*ms)), append(good, delayed("good", 50*ms))
+		lost, good = append(lost, testpond.Delayed("lost", 50*ms)), append(good, testpond.Delayed("good", 50*ms))
 	}
 	require.NoError(t, r.Publisher().Publish(r.Queue+"-missing", lost...))
 	require.NoError(t, r.Publisher().Publish(r.Queue, good...))
@@ -90,8 +86,8 @@ func TestAnUndeliverableDelayedMessageIsHeldAndHoldsUpNoOther(t *testing.T) {
 func TestADelayedMessageWhoseExitIsDeletedFallsIntoTheCatchAll(t *testing.T) {
 	t.Parallel()
 	r := testpond.New(t, millpond.Config{})
-	require.NoError(t, r.Publisher().Publish(r.Queue, delayed("warm", 10*ms)))
-	require.NoError(t, r.Publisher().Publish(r.Queue, delayed("stray", 6*time.Second)))
+	require.NoError(t, r.Publisher().Publish(r.Queue, testpond.Delayed("warm", 10*ms)))
+	require.NoError(t, r.Publisher().Publish(r.Queue, testpond.Delayed("stray", 6*time.Second)))
 	_, err := testenv.Channel(t, r.URL).QueueDelete("millpond.delay.to-queue."+r.Queue, false, false, false)
 	require.NoError(t, err)
 
@@ -106,13 +102,13 @@ func TestADeletedRungIsDeclaredAgainAndNeverSkipped(t *testing.T) {
 		calls.Add(msg)
 		return nil
 	})
-	require.NoError(t, r.Publisher().Publish(r.Queue, delayed("first", 900*ms)))
+	require.NoError(t, r.Publisher().Publish(r.Queue, testpond.Delayed("first", 900*ms)))
 	r.Await(delivery.Handled, 1)
 	_, err := testenv.Channel(t, r.URL).QueueDelete("millpond.delay.900ms", false, false, false)
 	require.NoError(t, err)
 
 	start := time.Now()
-	require.NoError(t, r.Publisher().Publish(r.Queue, delayed("second", 900*ms)))
+	require.NoError(t, r.Publisher().Publish(r.Queue, testpond.Delayed("second", 900*ms)))
 	r.Await(delivery.Handled, 2)
 	assert.GreaterOrEqual(t, calls.Of("second")[0].Sub(start), 900*ms)
 }
@@ -123,11 +119,11 @@ func TestABadDelayOrDestinationIsAnError(t *testing.T) {
 	junk := message.NewMessage("junk", nil)
 	junk.Metadata.Set(delay.DelayedForKey, "soon")
 
-	assert.ErrorContains(t, r.Publisher().Publish(r.Queue, delayed("x", 400*24*time.Hour)), "the limit is a year")
+	assert.ErrorContains(t, r.Publisher().Publish(r.Queue, testpond.Delayed("x", 400*24*time.Hour)), "the limit is a year")
 	assert.ErrorContains(t, r.Publisher().Publish(r.Queue, junk), `"soon" is not a delay`)
-	assert.ErrorContains(t, r.Publisher().Publish("", delayed("x", time.Second)), "blank")
-	assert.ErrorContains(t, r.Publisher().Publish(" ", delayed("x", time.Second)), "blank")
-	assert.ErrorContains(t, r.Publisher().Publish(strings.Repeat("q", 256), delayed("x", time.Second)), "limit is 255")
+	assert.ErrorContains(t, r.Publisher().Publish("", testpond.Delayed("x", time.Second)), "blank")
+	assert.ErrorContains(t, r.Publisher().Publish(" ", testpond.Delayed("x", time.Second)), "blank")
+	assert.ErrorContains(t, r.Publisher().Publish(strings.Repeat("q", 256), testpond.Delayed("x", time.Second)), "limit is 255")
 }
 
 // bindQueue declares a queue and an exchange, and binds them.
@@ -142,7 +138,7 @@ func bindQueue(t *testing.T, url, queue, exchange, kind, key string) {
 func manyDelayed(n int, payload string, d time.Duration) []*message.Message {
 	messages := make([]*message.Message, n)
 	for i := range messages {
-		messages[i] = delayed(payload, d)
+		messages[i] = testpond.Delayed(payload, d)
 	}
 	return messages
 }
@@ -192,7 +188,7 @@ func TestADelayedMessageThatMayBeUnroutableIsNotHeldForAMissingQueue(t *testing.
 	r.AwaitDepth("millpond.delay.50ms", 0)
 
 	declare(t, r, r.Queue, nil)
-	require.NoError(t, publisher.Publish(r.Queue, delayed("heard", 110*ms)))
+	require.NoError(t, publisher.Publish(r.Queue, testpond.Delayed("heard", 110*ms)))
 	for arrived := ""; arrived != "heard"; { // behind 32 held messages it would take three minutes
 		d := testenv.Take(t, r.URL, r.Queue)
 		assert.NotContains(t, d.Headers, "BCC")
@@ -213,7 +209,7 @@ func TestADelayedEventThatMayBeUnroutableIsStillHeldForAFullQueue(t *testing.T) 
 func TestADelayedEventThatMayBeUnroutableFindsAnExchangeThatWasDeclaredAnew(t *testing.T) {
 	t.Parallel()
 	r := testpond.New(t, millpond.Config{AMQP: amqp.NewDurablePubSubConfig(testenv.AMQPURL(t), nil)})
-	require.NoError(t, lenientPublisher(t, r).Publish("events", delayed("later", 8*time.Second)))
+	require.NoError(t, lenientPublisher(t, r).Publish("events", testpond.Delayed("later", 8*time.Second)))
 	require.NoError(t, r.Close())
 	require.NoError(t, testenv.Channel(t, r.URL).ExchangeDelete("events", false, false))
 	bindQueue(t, r.URL, r.Queue, "events", amqp091.ExchangeFanout, "")

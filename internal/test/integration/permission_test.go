@@ -52,7 +52,7 @@ func TestAPublisherNeedsNoAccessToTheDefaultExchange(t *testing.T) {
 	r := testpond.New(t, millpond.Config{AMQP: config})
 	bindQueue(t, admin, r.Queue, "events", amqp091.ExchangeFanout, "")
 
-	require.NoError(t, r.Publisher().Publish("events", message.NewMessage("now", []byte("now")), delayed("later", 10*ms)))
+	require.NoError(t, r.Publisher().Publish("events", message.NewMessage("now", []byte("now")), testpond.Delayed("later", 10*ms)))
 	assert.Equal(t, "now", string(testenv.Take(t, admin, r.Queue).Body))
 	assert.Equal(t, "later", string(testenv.Take(t, admin, r.Queue).Body))
 }
@@ -69,7 +69,7 @@ func TestTheDocumentedPermissionPatternCoversEverything(t *testing.T) {
 	})
 	lenient, err := r.NewPublisher(millpond.PublisherConfig{AllowUnroutable: true})
 	require.NoError(t, err)
-	require.NoError(t, lenient.Publish("orders", delayed("job", 10*ms)))
+	require.NoError(t, lenient.Publish("orders", testpond.Delayed("job", 10*ms)))
 	assert.Equal(t, "job", string(testenv.Take(t, admin, "orders.dlq").Body))
 
 	// From 4.2.7 and 4.3.1, even to look for a name takes a permission on it.

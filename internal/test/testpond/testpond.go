@@ -11,6 +11,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill"
 	"github.com/ThreeDotsLabs/watermill-amqp/v3/pkg/amqp"
+	"github.com/ThreeDotsLabs/watermill/components/delay"
 	"github.com/ThreeDotsLabs/watermill/message"
 	amqp091 "github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
@@ -31,6 +32,14 @@ func QueueConfig(url, queueType string) amqp.Config {
 	config := amqp.NewDurableQueueConfig(url)
 	config.Queue.Arguments = amqp091.Table{"x-queue-type": queueType}
 	return config
+}
+
+// Delayed returns a message whose ID is its payload too, and which waits for d from whenever it is published.
+// delay.For would also set a deadline, and a message that is published after that is not delayed at all.
+func Delayed(id string, d time.Duration) *message.Message {
+	msg := message.NewMessage(id, []byte(id))
+	msg.Metadata.Set(delay.DelayedForKey, d.String())
+	return msg
 }
 
 // EachQueueType runs test in parallel on classic and on quorum work queues.
