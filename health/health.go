@@ -14,7 +14,7 @@ type State string
 const (
 	Consuming    State = "consuming"
 	StandingBy   State = "standing_by"  // another instance has the queue to itself
-	Paused       State = "paused"       // by hand, by the brake, or while a store is down
+	Paused       State = "paused"       // by hand, by the brake, while a store is down, or for the reason in Err
 	Reconnecting State = "reconnecting" // it has no channel to the broker
 	Stuck        State = "stuck"        // a call has long outlived its channel or its timeout
 )

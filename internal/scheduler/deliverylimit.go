@@ -1,11 +1,16 @@
 package scheduler
 
-import "time"
+import (
+	"errors"
+	"time"
+)
 
 // A quorum queue drops a message that has been returned too often, so one that nears that limit is
 // copied. Where no copy can be made, the subscription does not fetch it again for the time being.
 
 const maxHoldOff = time.Minute
+
+var errNearLimit = errors.New("lost connections have brought a message near its queue's delivery limit")
 
 // mustCopy is false of one that has no room for a copy's headers.
 func (h *held) mustCopy() bool { return h.atRisk > 0 && h.divert != nil }

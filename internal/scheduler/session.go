@@ -114,7 +114,7 @@ func (s *scheduler) openSession(ctx context.Context) (*Session, error) {
 		want, holdsOff = s.wantedWindow(), s.risksDeliveryLimit()
 	})
 	if holdsOff {
-		s.sub.Log().Warn("lost connections have brought a message near its queue's delivery limit; fetching nothing for now")
+		s.sub.Log().Warn("fetching nothing for now", "reason", errNearLimit)
 	}
 	if want > 0 && s.sub.Orders == nil {
 		err = s.startConsumer(ctx, session, want)

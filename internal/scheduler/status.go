@@ -47,6 +47,8 @@ func (s *scheduler) currentState() (health.State, error) {
 		return health.Paused, limitOutage.cause
 	case s.flow != FlowFull:
 		return health.Paused, nil
+	case s.risksDeliveryLimit():
+		return health.Paused, errNearLimit
 	case s.session == nil:
 		return health.Reconnecting, nil
 	}

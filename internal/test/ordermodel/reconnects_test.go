@@ -7,6 +7,8 @@ import (
 	"time"
 
 	"github.com/stretchr/testify/assert"
+
+	"github.com/millpond-go/millpond/health"
 )
 
 // These are scenarios in which the connection keeps dropping, and messages near their queue's delivery limit.
@@ -46,6 +48,21 @@ func TestReconnectsUnderALongCallLoseNoMessageToTheDeliveryLimit(t *testing.T) {
 	}
 }
 
+func TestASubscriptionThatHoldsOffSaysThatItIsPaused(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.mayRepeat = true
+		in := w.join(0)
+		w.after(0, w.cutEveryCopy)
+		w.after(20*time.Second, func() { w.onStep = nil })
+		report := in.subscriber.Health()[0]
+		assert.Equal(t, health.Paused, report.State)
+		assert.ErrorContains(t, report.Err, "delivery limit")
+
+		time.Sleep(time.Minute)
+		assert.Equal(t, health.Consuming, in.subscriber.Health()[0].State)
+	})
+}
+
 func TestReconnectsUnderALongCallDoNotRepeatIt(t *testing.T) {
 	for reconnects := 1; reconnects <= 2*copyAtReturns; reconnects++ {
 		t.Run(fmt.Sprint(reconnects), func(t *testing.T) {
@@ -62,20 +79,23 @@ func TestReconnectsUnderALongCallDoNotRepeatIt(t *testing.T) {
 	}
 }
 
+// cutEveryCopy publishes a message that needs a copy, and ends each connection that begins one.
+func (w *world) cutEveryCopy() {
+	w.onStep = func(in *instance, step string) {
+		if step == "copying" {
+			in.channel.lose(0)
+		}
+	}
+	w.publish(stored{job: w.newJob("a"), returns: copyAtReturns})
+}
+
 func TestConnectionsThatEndBeforeAnyCopyLoseNoMessageToTheDeliveryLimit(t *testing.T) {
 	scenario(t, func(w *world) {
 		w.mayRepeat = true
 		for place := range w.instances {
 			w.join(place)
 		}
-		w.after(0, func() {
-			w.onStep = func(in *instance, step string) {
-				if step == "copying" {
-					in.channel.lose(0)
-				}
-			}
-			w.publish(stored{job: w.newJob("a"), returns: copyAtReturns})
-		})
+		w.after(0, w.cutEveryCopy)
 		w.after(time.Minute, func() { w.onStep = nil })
 	})
 }
