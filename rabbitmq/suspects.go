@@ -14,7 +14,6 @@ import (
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/scheduler"
-	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/internal/wire"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
@@ -218,7 +217,7 @@ func (r *suspectRunner) copyUnsettled() {
 		f := key.(*fetched)
 		copying.Go(func() {
 			durable := copier{arrival: f.arrival, queue: f.queue, waitUntilDurable: true}
-			if durable.Delay(ctx, scheduler.Wait{Delay: span.ShortPutOff, Listed: true}, record.(delivery.Record)) == nil {
+			if durable.Delay(ctx, scheduler.ShortWait(), record.(delivery.Record)) == nil {
 				f.Ack()
 			}
 		})

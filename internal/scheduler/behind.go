@@ -143,7 +143,7 @@ func (k *keyState) sendAway(h *held) {
 		wait := Wait{Delay: min(max(delay, 10*time.Millisecond), span.Max)}
 		// A way down the ladder may take longer to declare than a connection lasts, and a second copy is in no hurry.
 		if twin := k.ticketed[h.place.number]; h.mustCopy() || twin != nil && twin != h {
-			wait = Wait{Delay: span.ShortPutOff, Listed: true}
+			wait = ShortWait()
 		} else if queue := k.backlogFor(h); queue != nil { // with a later due time it would count as early once it had expired
 			earlier, wait = queue.order.add(h), Wait{Delay: min(wait.Delay, q.backlogQueues.TTL), Backlog: queue.number}
 		}

@@ -8,6 +8,7 @@ import (
 
 	"github.com/ThreeDotsLabs/watermill/message"
 
+	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/middleware/delivery"
 )
 
@@ -63,6 +64,9 @@ type Wait struct {
 	// OnConfirmed, if set, may be called once the broker has the copy, if the copy is not safe until later.
 	OnConfirmed func()
 }
+
+// ShortWait is the shortest wait that every queue has a tier for.
+func ShortWait() Wait { return Wait{Delay: span.ShortPutOff, Listed: true} }
 
 var (
 	// ErrNoBroker means the message came from a subscriber that cannot store copies.

@@ -80,7 +80,7 @@ func (d *Delivery) Delay(kind delivery.Kind, cause error, wait Wait, record deli
 func (d *Delivery) PutOff(cause error) error { return d.putOff(cause, d.Record) }
 
 func (d *Delivery) putOff(cause error, record delivery.Record) error {
-	wait := Wait{Delay: span.ShortPutOff, Listed: true}
+	wait := ShortWait()
 	if record.PutOffs >= shortPutOffs {
 		wait.Delay = span.LongPutOff
 	}

@@ -3,6 +3,7 @@ package scheduler
 import (
 	"context"
 	"errors"
+	"maps"
 	"sync/atomic"
 
 	"github.com/ThreeDotsLabs/watermill/message"
@@ -104,8 +105,13 @@ func (o *observed) leave(d *Delivery) error {
 	o.watching = true
 	d.leave(returned)
 	if first {
-		noted := make(chan struct{})
-		d.Subscription.watched.Store(d, noted)
+		sub, noted := d.Subscription, make(chan struct{})
+		sub.mu.Lock()
+		if sub.watched == nil {
+			sub.watched = map[*Delivery]chan struct{}{}
+		}
+		sub.watched[d] = noted
+		sub.mu.Unlock()
 		go o.watch(d, noted)
 	}
 	return nil
@@ -116,14 +122,14 @@ func (o *observed) leave(d *Delivery) error {
 func (o *observed) watch(d *Delivery, noted chan struct{}) {
 	sub, verdict := d.Subscription, d.awaitVerdict(nil, func() {})
 	isSettled := errors.Is(verdict, errAlreadySettled)
+	sub.mu.Lock()
 	if !isSettled && isClosed(d.nacked) {
 		o.requeued.Store(true)
-		sub.mu.Lock()
 		sub.nacked.add(d.Fingerprint, &earlierCall{failure: verdict}, keepFailures)
-		sub.mu.Unlock()
 	}
-	close(noted)
-	if sub.watched.Delete(d); !isSettled {
+	delete(sub.watched, d)
+	sub.mu.Unlock()
+	if close(noted); !isSettled {
 		_ = d.SettleNow(verdict)
 	}
 }
@@ -134,9 +140,12 @@ func (d *Delivery) EarlierFailure() error {
 		return nil
 	}
 	sub := d.Subscription
-	for key, noted := range sub.watched.Range {
-		if earlier := key.(*Delivery); earlier.Fingerprint == d.Fingerprint && isClosed(earlier.nacked) {
-			<-noted.(chan struct{}) // the broker can be quicker than the watcher
+	sub.mu.Lock()
+	watched := maps.Clone(sub.watched)
+	sub.mu.Unlock()
+	for earlier, noted := range watched {
+		if earlier.Fingerprint == d.Fingerprint && isClosed(earlier.nacked) {
+			<-noted // the broker can be quicker than the watcher
 		}
 	}
 	sub.mu.Lock()

@@ -50,7 +50,7 @@ type Subscription struct {
 	mu     sync.Mutex
 	nacked earlierCalls // by a subscriber that settles by itself
 	// watched has its deliveries that await a verdict, each with a channel that closes once nacked has that.
-	watched sync.Map
+	watched map[*Delivery]chan struct{}
 }
 
 type routerNames struct{ handler, subscriber string }

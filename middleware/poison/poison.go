@@ -13,7 +13,6 @@ import (
 	"github.com/ThreeDotsLabs/watermill/message"
 
 	"github.com/millpond-go/millpond/internal/scheduler"
-	"github.com/millpond-go/millpond/internal/span"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
 )
@@ -86,8 +85,7 @@ func (c Config) act(d *scheduler.Delivery, cause error) error {
 		d.Resolve(delivery.Discarded, cause)
 		return nil
 	case requeue:
-		wait := scheduler.Wait{Delay: span.ShortPutOff, Listed: true}
-		return d.Delay(delivery.Requeued, cause, wait, delivery.Record{Queue: d.Record.Queue, Schedule: d.Record.Schedule})
+		return d.Delay(delivery.Requeued, cause, scheduler.ShortWait(), delivery.Record{Queue: d.Record.Queue, Schedule: d.Record.Schedule})
 	case reject:
 		return c.reject(d, cause)
 	case republish:
