@@ -47,12 +47,12 @@ func awaitState(t *testing.T, r *testpond.Service, want health.State) health.Sub
 	return sub
 }
 
-func reconnect(t *testing.T, r *testpond.Service, proxy *testenv.Proxy) {
+func reconnect(t *testing.T, r *testpond.Service, proxy *testenv.Proxy, then health.State) health.Subscription {
 	proxy.Refuse()
 	proxy.Cut()
 	awaitState(t, r, health.Reconnecting)
 	proxy.Restore()
-	awaitState(t, r, health.Consuming)
+	return awaitState(t, r, then)
 }
 
 // Each priority's tier is made by its first failure, whose ack then waits for the tier to age.
@@ -98,7 +98,7 @@ func TestDroppedConnectionsRepeatNoCallAndMoveNoMessage(t *testing.T) {
 		for done := 0; done < total; done += concurrency {
 			require.Eventually(t, func() bool { return int(started.Load()) == done+concurrency }, testpond.Patience, testpond.Tick, "all slots are in use")
 			for range 2 {
-				reconnect(t, r, proxy)
+				reconnect(t, r, proxy, health.Consuming)
 			}
 			for range concurrency {
 				wave <- struct{}{}
@@ -161,7 +161,7 @@ func TestAJobThatAlwaysOutlastsItsConnectionEnds(t *testing.T) {
 						return nil
 					}
 					for range 4 {
-						reconnect(t, r, proxy)
+						reconnect(t, r, proxy, health.Consuming)
 					}
 					return c.err
 				})
@@ -197,12 +197,12 @@ func TestALongJobThatFailsIsNotLostToTheDeliveryLimit(t *testing.T) {
 	r.Send(r.Queue, "job")
 	awaitCalls("job", 1)
 	for _, later := range numbered(3) { // each shows that the job has been delivered again
-		reconnect(t, r, proxy)
+		reconnect(t, r, proxy, health.Consuming)
 		r.Send(r.Queue, later)
 		awaitCalls(later, 1)
 	}
 	for range 3 {
-		reconnect(t, r, proxy)
+		assert.ErrorContains(t, reconnect(t, r, proxy, health.Paused).Err, "delivery limit")
 	}
 	assert.Len(t, calls.Of("job"), 1)
 	result <- errBoom
