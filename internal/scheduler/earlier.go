@@ -92,8 +92,18 @@ func (s *scheduler) rememberUnacked(lost *Session, cause error) {
 		inDoubt = ackInDoubtIfSilent
 	}
 	unsettled := map[uint64]bool{}
+	remember := func(h *held, call *earlierCall) {
+		if h.hasID {
+			s.earlier.add(h.Fingerprint, call, keepUnacked)
+		} else {
+			s.justBefore.add(h.Fingerprint, call, keepUnacked)
+		}
+	}
 	for _, h := range s.waiting() {
-		unsettled[h.Fingerprint] = true
+		// With a ticket, its earlier ack may have meant only that a copy was made.
+		if unsettled[h.Fingerprint] = true; h.earlier != nil && h.place.number == 0 && h.Record.Ticket == "" {
+			remember(h, h.earlier)
+		}
 	}
 	for h := range s.started {
 		if h.session != lost {
@@ -104,11 +114,8 @@ func (s *scheduler) rememberUnacked(lost *Session, cause error) {
 			h.remembered = &earlierCall{running: true}
 			call = h.remembered
 		}
-		if unsettled[h.Fingerprint] = true; h.hasID {
-			s.earlier.add(h.Fingerprint, call, keepUnacked)
-		} else {
-			s.justBefore.add(h.Fingerprint, call, keepUnacked)
-		}
+		unsettled[h.Fingerprint] = true
+		remember(h, call)
 	}
 	for _, ack := range lost.acks {
 		if time.Since(ack.at) < inDoubt && !unsettled[ack.fingerprint] {

@@ -79,6 +79,17 @@ func TestReconnectsUnderALongCallDoNotRepeatIt(t *testing.T) {
 	}
 }
 
+func TestASuccessIsRememberedWhileItsRedeliveryWaitsInLine(t *testing.T) {
+	scenario(t, func(w *world) {
+		in := w.join(0)
+		failing, next := w.send("a", 100*ms, errBoom), w.send("b", 100*ms)
+		w.after(50*ms, func() { in.channel.lose(300 * ms) })
+		w.after(200*ms, func() { failing.takes = 3 * time.Second })
+		w.after(2*time.Second, func() { in.channel.lose(0) })
+		w.after(20*time.Second, func() { assert.Equal(t, 1, next.successes) })
+	})
+}
+
 // cutEveryCopy publishes a message that needs a copy, and ends each connection that begins one.
 func (w *world) cutEveryCopy() {
 	w.onStep = func(in *instance, step string) {
