@@ -34,10 +34,15 @@ func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.De
 func Hold(ch *amqp091.Channel, queue, tag string, count int) (held []amqp091.Delivery, isEmpty bool, err error) {
 	add := func(d amqp091.Delivery) { held = append(held, d) }
 	deliveries, isEmpty, err := consume(ch, queue, tag, count, add)
-	if isEmpty && len(held) == 0 { // a busy client may not have read what was sent to it
-		err = cancel(ch, tag, deliveries, add)
+	if !isEmpty || len(held) > 0 {
+		return held, false, err
 	}
-	return held, isEmpty && len(held) == 0, err
+	// A busy client may not have read what it was sent, and a node that lags may not have sent it.
+	if err := cancel(ch, tag, deliveries, add); err != nil {
+		return nil, false, err
+	}
+	q, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+	return held, len(held)+q.Messages+q.Consumers == 0, err
 }
 
 // cancel ends a consumer, and passes to add all that it was sent.

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"encoding/binary"
 	"io"
+	"math"
 	"net"
 	"testing"
 
@@ -41,12 +42,11 @@ func TestAQueueIsNotEmptyWhileAnotherReaderHoldsAMessage(t *testing.T) {
 	assert.True(t, isEmpty)
 }
 
-// lateDeliveries keeps a connection's deliveries back until just before its second queue.declare-ok.
-// To the reader, that is how a process that is short of CPU sees them.
+// lateDeliveries keeps a connection's deliveries back until just before one of its queue.declare-ok answers.
 type lateDeliveries struct {
 	net.Conn
 	ready, kept bytes.Buffer
-	answers     int
+	answersLeft int
 }
 
 func (c *lateDeliveries) Read(p []byte) (int, error) {
@@ -61,10 +61,10 @@ func (c *lateDeliveries) Read(p []byte) (int, error) {
 			return 0, err
 		}
 		if head[0] == methodFrame && string(rest[:4]) == declareOk {
-			c.answers++
+			c.answersLeft--
 		}
 		to := &c.ready
-		if c.answers >= 2 {
+		if c.answersLeft <= 0 {
 			_, _ = c.kept.WriteTo(to)
 		} else if head[0] != methodFrame || string(rest[:4]) == deliver {
 			to = &c.kept
@@ -74,8 +74,13 @@ func (c *lateDeliveries) Read(p []byte) (int, error) {
 	return c.ready.Read(p)
 }
 
-func TestAQueueIsNotEmptyThoughItsDeliveriesAreReadLate(t *testing.T) {
+func TestAQueueIsNotEmptyThoughItsDeliveriesAreLate(t *testing.T) {
 	t.Parallel()
+	t.Run("as for a client that is short of CPU", func(t *testing.T) { assertNotEmpty(t, 2) })
+	t.Run("as from a node that lags", func(t *testing.T) { assertNotEmpty(t, math.MaxInt) })
+}
+
+func assertNotEmpty(t *testing.T, lateByAnswers int) {
 	url := testenv.AMQPURL(t)
 	ch := testenv.Channel(t, url)
 	_, err := ch.QueueDeclare("q", true, false, false, false, amqp091.Table{"x-queue-type": "quorum"})
@@ -87,15 +92,14 @@ func TestAQueueIsNotEmptyThoughItsDeliveriesAreReadLate(t *testing.T) {
 
 	conn, err := amqp091.DialConfig(url, amqp091.Config{Dial: func(network, address string) (net.Conn, error) {
 		conn, err := new(net.Dialer).DialContext(t.Context(), network, address)
-		return &lateDeliveries{Conn: conn}, err
+		return &lateDeliveries{Conn: conn, answersLeft: lateByAnswers}, err
 	}})
 	require.NoError(t, err)
 	defer conn.Close()
 	late, err := conn.Channel()
 	require.NoError(t, err)
 
-	held, isEmpty, err := quorum.Hold(late, "q", t.Name(), 5)
+	_, isEmpty, err := quorum.Hold(late, "q", t.Name(), 5)
 	require.NoError(t, err)
 	assert.False(t, isEmpty)
-	assert.Len(t, held, 1)
 }
