@@ -50,7 +50,12 @@ type backlogQueue struct {
 	used    bool // since it was last found empty
 	largest int  // of the bodies since then
 	order   copyOrder
+	// searched is when a key last missed its first, which should be here. emptySince is the first of the passes in a row that found nothing.
+	searched, emptySince time.Time
 }
+
+// isSearched keeps copies out of the queue, since only its end can show that a ticket is not there.
+func (queue *backlogQueue) isSearched() bool { return time.Since(queue.searched) < missingAfter }
 
 type keyTicket struct {
 	key    *keyState
@@ -86,6 +91,7 @@ func (q *sequencer) backlogQueue(number int) *backlogQueue {
 func (q *sequencer) enterBacklog(k *keyState, in ticket.Backlog) *backlogQueue {
 	queue := q.backlogQueue(in.Queue)
 	queue.keys[k], queue.used, queue.largest = struct{}{}, true, max(queue.largest, in.Largest)
+	queue.emptySince = time.Time{}
 	return queue
 }
 
@@ -109,7 +115,9 @@ func (k *keyState) backlogFor(h *held) *backlogQueue {
 	if n < b.Next+beyond || !q.mayBacklog(h) {
 		return nil
 	}
-	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool { return n+maxDisorder > in.Tickets.Highest() })
+	i := slices.IndexFunc(b.Backlogs, func(in ticket.Backlog) bool {
+		return n+maxDisorder > in.Tickets.Highest() && !q.backlogs[in.Queue].isSearched()
+	})
 	if i < 0 {
 		queue := k.chooseBacklogQueue()
 		if queue == nil {
@@ -140,7 +148,7 @@ func (k *keyState) chooseBacklogQueue() *backlogQueue {
 	var shared *backlogQueue
 	for number := 1; number <= q.backlogQueues.Count; number++ {
 		queue := q.backlogQueue(number)
-		if _, isIn := queue.keys[k]; isIn {
+		if _, isIn := queue.keys[k]; isIn || queue.isSearched() {
 			continue
 		}
 		if len(queue.keys) == 0 {

@@ -13,6 +13,9 @@ import (
 // The keys have between this many and twice this many released and not yet handled.
 const releasedAhead = 500
 
+// missingAfter is how long a ticket may fail to come out of its queue before it is taken to be missing there.
+const missingAfter = 5 * time.Second
+
 // toRelease is how many messages should leave a backlog's queue now, for its key's sake.
 func (k *keyState) toRelease(in ticket.Backlog) int {
 	q, b, now := k.sequencer, k.book, time.Now()
@@ -24,7 +27,7 @@ func (k *keyState) toRelease(in ticket.Backlog) int {
 	switch {
 	case b.Parked, now.After(in.Expires):
 		return 2 * releasedAhead
-	case k.current == nil && now.After(k.lostAt()) && now.Sub(q.heldUp) > catchUpFor: // only one that comes can show that the first is lost
+	case k.current == nil && !in.Tickets.Has(b.Next) && now.After(k.lostAt()) && now.Sub(q.heldUp) > catchUpFor: // only one that comes can show that the first is lost
 		return 1
 	case in.Tickets.Lowest() >= b.Next+ahead || k.awaitsRetry() && in.Tickets.Lowest() > b.Next:
 		return 0
@@ -39,7 +42,11 @@ func (k *keyState) releaseBacklogs() {
 	}
 	k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers { return in.Tickets.Without(0, k.book.Next-1) })
 	for _, in := range k.book.Backlogs {
-		if queue := k.sequencer.backlogs[in.Queue]; !queue.releasing {
+		queue := k.sequencer.backlogs[in.Queue]
+		if k.current == nil && in.Tickets.Has(k.book.Next) && time.Since(k.book.Resume) > missingAfter {
+			queue.searched = time.Now()
+		}
+		if !queue.releasing {
 			k.sequencer.release(queue, k.toRelease(in))
 		}
 	}
@@ -102,6 +109,8 @@ func (q *sequencer) release(queue *backlogQueue, count int) {
 			}
 			if isEmpty && err == nil {
 				queue.foundEmpty(began)
+			} else {
+				queue.emptySince = time.Time{}
 			}
 			if len(records) > 0 && err == nil {
 				q.releaseWanted(queue)
@@ -110,10 +119,12 @@ func (q *sequencer) release(queue *backlogQueue, count int) {
 	}()
 }
 
-// foundEmpty strikes off the keys that have sent it nothing since the search began.
+// foundEmpty strikes off the keys that have sent it nothing since the pass began. One pass is
+// not enough for that: a broker in trouble can give a wrong answer, and nobody would look again.
 func (queue *backlogQueue) foundEmpty(began time.Time) {
+	queue.emptySince = cmp.Or(queue.emptySince, began)
 	for k := range queue.keys {
-		if k.backlogCopies.onTheirWay == 0 && k.backlogCopies.lastEnded.Before(began) {
+		if began.Sub(queue.emptySince) >= missingAfter && k.backlogCopies.onTheirWay == 0 && k.backlogCopies.lastEnded.Before(began) {
 			k.released(queue, 0, k.book.Last)
 		}
 	}

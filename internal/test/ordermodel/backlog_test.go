@@ -3,10 +3,12 @@ package ordermodel
 import (
 	"context"
 	"slices"
+	"testing"
 	"time"
 
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
+	"github.com/millpond-go/millpond/middleware/retry"
 )
 
 func (c *channel) BacklogQueues() scheduler.BacklogQueues {
@@ -35,8 +37,19 @@ func (w *world) addToBacklog(queue int, s stored) {
 // Release may publish its copies and then fail to remove the originals.
 func (c *channel) Release(_ context.Context, queue, count int) (records []delivery.Record, isEmpty bool, err error) {
 	c.step("releasing")
+	unlock := c.lock()
+	isShort := len(c.backlogs[queue]) < count
+	if unlock(); isShort { // RabbitMQ's waits to see that no more come
+		time.Sleep(200 * ms)
+	}
 	failed := false
 	err = c.call(func() {
+		if c.fails(0.01) && time.Since(c.lagsUntil) > time.Minute {
+			c.lagsUntil = time.Now().Add(c.upTo(3 * time.Second))
+		}
+		if time.Now().Before(c.lagsUntil) {
+			return
+		}
 		taken := c.backlogs[queue][:min(count, len(c.backlogs[queue]))]
 		for _, s := range taken {
 			c.logf("releases %s", s)
@@ -54,5 +67,53 @@ func (c *channel) Release(_ context.Context, queue, count int) (records []delive
 	if failed {
 		return nil, false, errCut
 	}
-	return records, len(records) < count, err
+	return records, len(records) == 0, err
+}
+
+// purgeBacklogs needs the lock.
+func (w *world) purgeBacklogs() {
+	for queue, waiting := range w.backlogs {
+		for _, s := range waiting {
+			w.excuse(s.job, "vanishes")
+			s.gone = true
+		}
+		w.waiting -= len(waiting)
+		w.backlogs[queue] = nil
+	}
+}
+
+func TestABacklogQueueThatSeemsEmptyForAMomentIsNotGivenUp(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.join(0)
+		last := w.send("a", 0, retry.Snooze(5*time.Second))
+		for range 29 {
+			last = w.send("a", 0)
+		}
+		w.after(4*time.Second, func() { w.lagsUntil = time.Now().Add(3 * time.Second) })
+		w.assertHandled(last, 6*time.Second)
+	})
+}
+
+func TestAKeyGoesOnAfterAPurgeOfItsBacklogQueueThoughThatFillsAgain(t *testing.T) {
+	for name, later := range map[string]struct{ own, others int }{"with its own": {1500, 0}, "with another key's": {5, 200}} {
+		t.Run(name, func(t *testing.T) {
+			scenario(t, func(w *world) {
+				w.vanishes, w.prefetches, w.network = true, []int{0}, 20*ms
+				w.join(0)
+				last := w.send("a", 0, retry.Snooze(10*time.Second))
+				w.send("b", 0, retry.Snooze(10*time.Second), retry.Snooze(3*time.Minute))
+				for range 29 {
+					w.send("a", 0)
+				}
+				w.after(2*time.Second, w.purgeBacklogs)
+				for range later.own {
+					last = w.send("a", 0)
+				}
+				for range later.others {
+					w.send("b", 0)
+				}
+				w.assertHandled(last, 3*lostAfter)
+			})
+		})
+	}
 }

@@ -40,8 +40,10 @@ func (s stored) String() string { return fmt.Sprintf("%s[%s]", s.job, s.record()
 
 // broker is one quorum queue, with its delay queues and its dead letters. The world's lock guards it.
 type broker struct {
-	returned, ready    []stored // the returned are delivered first
-	waiting, expired   int
+	returned, ready  []stored // the returned are delivered first
+	waiting, expired int
+	// Until lagsUntil the backlog queues seem empty, as they can through a node that lags.
+	lagsUntil          time.Time
 	parked             []stored
 	backlogs           [1 + backlogQueues][]*stored
 	copies             []stored // all that were ever made
