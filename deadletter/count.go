@@ -66,12 +66,10 @@ func (s *survey) depth(ctx context.Context, name string, how proof) Depth {
 }
 
 func (s *survey) count(ctx context.Context, name string, listed management.Queue, how proof) (amqp091.Queue, error) {
-	asking, cancel := context.WithTimeout(ctx, promptWithin)
-	defer cancel()
-	q, err := countPromptly(asking, s.ch, name)
-	if errors.Is(err, context.DeadlineExceeded) && ctx.Err() == nil {
-		return q, ErrStalled
+	if err := ctx.Err(); err != nil {
+		return amqp091.Queue{}, err
 	}
+	q, err := countQueue(s.ch, name, promptWithin)
 	if err != nil || q.Messages > 0 || q.Consumers > 0 || listed.Type == "classic" {
 		return q, err
 	}

@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/topology"
@@ -89,7 +88,7 @@ func (c *Client) ParkHeld(ctx context.Context, exits []HeldExit) (parked int, er
 	if err := link.Do(ctx, func() error { return topology.DeclareAndAge(conn, catchAll) }); err != nil {
 		return 0, err
 	}
-	before, err := c.catchAllDepth(conn)
+	before, err := depthOf(conn, c.config.Scheme.CatchAll().Name)
 	if err != nil {
 		return 0, err
 	}
@@ -98,7 +97,7 @@ func (c *Client) ParkHeld(ctx context.Context, exits []HeldExit) (parked int, er
 		err = c.awaitParked(ctx, d, exits)
 	}
 	err = errors.Join(err, d.close(ctx))
-	after, countErr := c.catchAllDepth(conn)
+	after, countErr := depthOf(conn, c.config.Scheme.CatchAll().Name)
 	return max(after-before, 0), errors.Join(err, countErr)
 }
 
@@ -130,15 +129,6 @@ func (c *Client) awaitParked(ctx context.Context, d *detour, exits []HeldExit) e
 			return err
 		}
 	}
-}
-
-func (c *Client) catchAllDepth(conn *amqp091.Connection) (depth int, err error) {
-	err = link.OnChannel(conn, func(ch *amqp091.Channel) error {
-		q, err := inspect(ch, c.config.Scheme.CatchAll().Name)
-		depth = q.Messages
-		return err
-	})
-	return depth, err
 }
 
 func pause(ctx context.Context) error {

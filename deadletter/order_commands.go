@@ -100,7 +100,7 @@ func (o *Order) checkOwner(ctx context.Context) error {
 	defer cancel()
 	commands, err := link.Await(counting, func() (q amqp091.Queue, err error) {
 		err = link.OnChannel(conn, func(ch *amqp091.Channel) error {
-			q, err = countPromptly(counting, ch, name)
+			q, err = countQueue(ch, name, recountTimeout)
 			return err
 		})
 		if err == nil { // a command must never land in a work queue that happens to have the name

@@ -87,7 +87,7 @@ func (c *Client) changePause(ctx context.Context, queue string, change func(*amq
 // watches for pauses declares a suspects queue.
 func (c *Client) checkPausable(conn *amqp091.Connection, queue string) error {
 	return link.OnChannel(conn, func(ch *amqp091.Channel) error {
-		q, err := inspect(ch, queue)
+		q, err := countQueue(ch, queue, recountTimeout)
 		if link.HasCode(err, amqp091.ResourceLocked) {
 			return fmt.Errorf("queue %q is exclusive to one process; use Pond.Pause there", queue)
 		}

@@ -9,6 +9,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/queuespec"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -98,13 +99,23 @@ func (snap snapshot) verdict(read int) error {
 
 func inspect(ch *amqp091.Channel, name string) (amqp091.Queue, error) {
 	q, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)
+	return q, explainLookup(name, err)
+}
+
+// countQueue is [inspect] for a caller that relies on an empty answer.
+func countQueue(ch *amqp091.Channel, name string, within time.Duration) (amqp091.Queue, error) {
+	q, err := quorum.Count(ch, name, within)
+	return q, explainLookup(name, err)
+}
+
+func explainLookup(name string, err error) error {
 	switch {
 	case link.HasCode(err, amqp091.NotFound):
-		return q, fmt.Errorf("queue %q %w", name, topology.ErrMissing)
+		return fmt.Errorf("queue %q %w", name, topology.ErrMissing)
 	case err != nil:
-		return q, fmt.Errorf("look up queue %q: %w", name, err)
+		return fmt.Errorf("look up queue %q: %w", name, err)
 	}
-	return q, nil
+	return nil
 }
 
 func (c *Client) exists(ctx context.Context, name string) error {

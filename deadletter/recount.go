@@ -1,6 +1,7 @@
 package deadletter
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,11 +18,7 @@ import (
 // ErrStalled means that a queue exists but does not answer, so what it holds is unknown.
 var ErrStalled = quorum.ErrStalled
 
-const (
-	recountTimeout = 5 * time.Second
-	// The broker gives a quorum queue 250ms to count. An answer this slow may be its giving up.
-	slowCount = 200 * time.Millisecond
-)
+const recountTimeout = 5 * time.Second
 
 // recounter tells an empty queue from a stalled one. A passive declare answers "no messages,
 // no consumers" for both.
@@ -69,10 +66,11 @@ func (r recounter) recount(ctx context.Context, q amqp091.Queue) (amqp091.Queue,
 	return q, fmt.Errorf("queue %q %w; it may have no leader or be overloaded (%w)", q.Name, ErrStalled, err)
 }
 
-// countAsConsumer knows a real answer by finding its own consumer in it.
+// countAsConsumer knows a real answer by finding its own consumer in it. It first waits for a prompt one, since
+// consumers must not pile up on a queue that is only slow: once it caught up, each would use up a delivery of a message.
 func countAsConsumer(ctx context.Context, ch *amqp091.Channel, name string) (amqp091.Queue, error) {
-	q, err := countPromptly(ctx, ch, name)
-	if err != nil || q.Messages > 0 || q.Consumers > 0 {
+	q, err := countQueue(ch, name, recountTimeout)
+	if err = cmp.Or(err, ctx.Err()); err != nil || q.Messages > 0 || q.Consumers > 0 {
 		return q, err
 	}
 	const tag = "millpond-recount"
@@ -81,7 +79,8 @@ func countAsConsumer(ctx context.Context, ch *amqp091.Channel, name string) (amq
 		return q, nil
 	}
 	for err == nil && q.Consumers == 0 {
-		q, err = countPromptly(ctx, ch, name)
+		q, err = countQueue(ch, name, recountTimeout)
+		err = cmp.Or(err, ctx.Err())
 	}
 	if err != nil {
 		return q, err
@@ -94,21 +93,4 @@ func countAsConsumer(ctx context.Context, ch *amqp091.Channel, name string) (amq
 	}
 	q.Consumers--
 	return q, nil
-}
-
-// countPromptly asks until an answer is not empty or comes in time. Consumers must not pile
-// up on a queue that is only slow: once it caught up, each would use up a delivery of a message.
-func countPromptly(ctx context.Context, ch *amqp091.Channel, name string) (amqp091.Queue, error) {
-	for ctx.Err() == nil {
-		began := time.Now()
-		if err := ch.Qos(1, 0, false); err != nil { // a round trip that involves no queue
-			return amqp091.Queue{}, err
-		}
-		roundTrip := time.Since(began)
-		q, err := inspect(ch, name)
-		if err != nil || q.Messages > 0 || q.Consumers > 0 || time.Since(began) < 2*roundTrip+slowCount {
-			return q, err
-		}
-	}
-	return amqp091.Queue{}, ctx.Err()
 }

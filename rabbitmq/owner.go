@@ -135,7 +135,7 @@ func (c *channel) Own(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	// A quorum queue that is slow to answer says that it has no consumer, so only now is the count sure.
+	// A quorum queue that has no leader says that it has no consumer, so only now is the count sure.
 	for {
 		switch queue, err := inspect(ctx, c.conn, c.commandQueue().Name); {
 		case err != nil:

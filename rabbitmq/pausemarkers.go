@@ -9,6 +9,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -81,7 +82,7 @@ func (c *Client) hasMarker(name string) (bool, error) {
 		}
 		// An alarm blocks publishing, and only a resume may be able to end it.
 		_, err := inspect(c.openCtx, control, name)
-		if exists.Store(err == nil); link.HasCode(err, amqp091.NotFound) {
+		if exists.Store(err == nil || errors.Is(err, quorum.ErrStalled)); exists.Load() || link.HasCode(err, amqp091.NotFound) {
 			return nil
 		}
 		return err

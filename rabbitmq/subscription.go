@@ -11,6 +11,7 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/topology"
 )
@@ -87,7 +88,7 @@ func (s *subscription) buildTopology(ctx context.Context) (*amqp091.Connection, 
 func inspect(ctx context.Context, conn *amqp091.Connection, name string) (amqp091.Queue, error) {
 	return link.Await(ctx, func() (queue amqp091.Queue, err error) {
 		err = link.OnChannel(conn, func(ch *amqp091.Channel) error {
-			queue, err = ch.QueueDeclarePassive(name, true, false, false, false, nil)
+			queue, err = quorum.Count(ch, name, answerTimeout)
 			return err
 		})
 		return queue, err

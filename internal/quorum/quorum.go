@@ -1,4 +1,4 @@
-// Package quorum tells when a quorum queue is old enough to be trusted with the only copy of a message.
+// Package quorum counts and reads quorum queues, and tells when one is old enough to be trusted with the only copy of a message.
 //
 // AMQP does not show a queue's age. So whoever has seen a queue last for [SafeAge] marks it: it binds
 // an auto-delete exchange to the queue. Anyone can look for that exchange, and it goes with the queue.

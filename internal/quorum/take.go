@@ -16,9 +16,6 @@ const (
 	stalledAfter = 15 * time.Second
 )
 
-// ErrStalled means that a queue has not answered in time.
-var ErrStalled = errors.New("is not answering, so what it holds is unknown")
-
 // Take passes count unacked messages of a delay queue to add, or fewer if it runs dry. It leaves no consumer.
 func Take(ch *amqp091.Channel, queue, tag string, count int, add func(amqp091.Delivery)) error {
 	deliveries, _, err := consume(ch, queue, tag, count, add)
@@ -41,7 +38,7 @@ func Hold(ch *amqp091.Channel, queue, tag string, count int) (held []amqp091.Del
 	if err := cancel(ch, tag, deliveries, add); err != nil {
 		return nil, false, err
 	}
-	q, err := ch.QueueDeclarePassive(queue, true, false, false, false, nil)
+	q, err := Count(ch, queue, stalledAfter)
 	return held, len(held)+q.Messages+q.Consumers == 0, err
 }
 

@@ -9,6 +9,8 @@ import (
 
 	"github.com/rabbitmq/amqp091-go"
 	"github.com/stretchr/testify/require"
+
+	"github.com/millpond-go/millpond/internal/quorum"
 )
 
 // AMQPURL returns a URL on the shared broker. Each call makes a fresh vhost,
@@ -47,7 +49,7 @@ func Depth(t testing.TB, url, queue string) int {
 	t.Helper()
 	conn := dial(t, url)
 	defer hangUp(conn)
-	q, err := openChannel(t, conn).QueueDeclarePassive(queue, false, false, false, false, nil)
+	q, err := quorum.Count(openChannel(t, conn), queue, waitTimeout)
 	if isNotFound(err) {
 		return -1
 	}
