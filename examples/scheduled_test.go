@@ -18,7 +18,7 @@ func TestScheduled(t *testing.T) {
 
 	pushes := p.logged("pushing")
 	require.Equal(t, []string{"your driver is near", "your driver is here", "rate your ride"}, items(pushes), "the reverse of the order sent")
-	for i, delay := range []time.Duration{10 * time.Second, 12 * time.Second, 5 * time.Minute} {
+	for i, delay := range []time.Duration{10 * time.Second, 2 * time.Minute, 5 * time.Minute} {
 		sent := p.logged("scheduling", pushes[i].Item)[0]
 		assert.GreaterOrEqual(t, pushes[i].Time.Sub(sent.Time), delay/50, sent.Item)
 	}

@@ -43,7 +43,9 @@ func TestAQueueIsPausedResumedAndRetired(t *testing.T) {
 	out := v.expect(exitFailed, "topology", "remove", "q", "--yes")
 	assert.Contains(t, out, `"q" has consumers; "q.dlq" holds 1 message`)
 	assert.Equal(t, "Queue q is paused.\n", v.expect(0, "pause", "q"))
-	assert.Regexp(t, `\nq +0 +\d \(paused\)`, v.expect(0, "status", "q"))
+	require.EventuallyWithT(t, func(t *assert.CollectT) { // the count is unknown while the statistics still list a consumer
+		assert.Regexp(t, `\nq +0 +\d \(paused\)`, v.expect(0, "status", "q"))
+	}, testpond.Patience, 250*time.Millisecond)
 	assert.JSONEq(t, `{"queue":"q","paused":false}`, v.expect(0, "resume", "q", "--json"))
 	assert.NotContains(t, v.expect(0, "status", "q"), "paused")
 	assert.Contains(t, v.expect(exitNotFound, "pause", "q", "misspelt"), "Queue q is paused.")

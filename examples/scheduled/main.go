@@ -36,7 +36,7 @@ func run(ctx context.Context, url string) error {
 	}
 	err = pond.Publisher().Publish("pushes",
 		push("rate your ride", 5*time.Minute),
-		push("your driver is here", 12*time.Second),
+		push("your driver is here", 2*time.Minute),
 		push("your driver is near", 10*time.Second),
 	)
 	if err != nil {

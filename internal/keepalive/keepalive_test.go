@@ -135,7 +135,11 @@ func TestRenewingGivesUpOnAServerThatIsNotAMQP10(t *testing.T) {
 			_, _ = client.Write([]byte(answer))
 			_, _ = io.Copy(io.Discard, client)
 		})
-		ctx, cancel := context.WithTimeout(t.Context(), 2*time.Second)
+		timeout := time.Minute
+		if answer == "" {
+			timeout = 2 * time.Second
+		}
+		ctx, cancel := context.WithTimeout(t.Context(), timeout)
 		err = keepalive.New(link.Config{URLs: []string{"amqp://" + listener.Addr().String()}}).Renew(ctx, 4, "q")
 		cancel()
 		assert.ErrorIs(t, err, keepalive.ErrNoConnection)

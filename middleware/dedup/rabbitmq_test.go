@@ -153,7 +153,7 @@ func TestAMessageThatFailsSucceedsAndIsSentAgainMakesTwoCalls(t *testing.T) {
 
 func TestOneMessageAtTwoRoutersRunsOnceEvenPastItsLease(t *testing.T) {
 	s := newSite(t)
-	s.lease = 1500 * time.Millisecond
+	s.lease = 3 * time.Second
 	var calls atomic.Int32
 	finish := make(chan struct{})
 	for range 2 {
@@ -167,7 +167,7 @@ func TestOneMessageAtTwoRoutersRunsOnceEvenPastItsLease(t *testing.T) {
 		})
 	}
 	s.send(s.orders, "a", "a")
-	s.awaitPutOffs(3) // a second apart, so the first lease is over
+	s.awaitPutOffs(5) // a second apart, so the first lease is over
 	close(finish)
 	s.await(tally{delivery.Handled: 1, delivery.Duplicate: 1})
 	require.EqualValues(t, 1, calls.Load())

@@ -1,6 +1,7 @@
 package behaviour
 
 import (
+	"slices"
 	"testing"
 	"time"
 
@@ -13,16 +14,15 @@ import (
 	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/order"
-	"github.com/millpond-go/millpond/middleware/retry"
 )
 
 func TestMessagesThatWaitBehindAnotherAreNoSuspects(t *testing.T) {
 	t.Parallel()
-	policy := steps(3 * time.Second)
+	policy := steps(slices.Repeat([]time.Duration{time.Second}, 100)...)
 	policy.Order = order.Config{Store: order.NewMemoryStore(), Key: order.ByRoutingKey}
 	r := testpond.New(t, millpond.Config{Default: policy})
 	r.Handle(4, func(msg *message.Message) error {
-		if string(msg.Payload) == "first" && retry.Count(msg.Context()) == 0 {
+		if string(msg.Payload) == "first" && len(r.Outcomes(delivery.Blocked)) < 10 {
 			return errBoom
 		}
 		return nil

@@ -49,7 +49,7 @@ func assertNoAgeing(t *testing.T, try func() time.Duration) {
 			return
 		}
 	}
-	t.Error("every new pond waited for old queues to age")
+	t.Error("every try waited for a queue to age")
 }
 
 func ladderFor(t *testing.T, queue string) topology.Plan {

@@ -19,7 +19,7 @@ import (
 // Were the consumer cancelled and its node to die, the queue would keep its messages until that node was back.
 func testBacklogConsumer(t *testing.T, broker *testenv.RabbitMQ) {
 	const count = 100
-	policy := withSteps(5 * time.Second)
+	policy := withSteps(10 * time.Second)
 	policy.Order = order.Config{Store: order.NewMemoryStore(), Key: order.ByRoutingKey}
 	r := testpond.New(t, millpond.Config{AMQP: testpond.QueueConfig(broker.URL(), "quorum"), Default: policy})
 	alarmed := make(chan struct{})

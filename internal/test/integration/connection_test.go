@@ -222,7 +222,7 @@ func TestBrokerFaults(t *testing.T) {
 		require.NoError(t, err)
 		require.Eventually(t, func() bool {
 			err = impatient.Publish("nowhere", message.NewMessage("probe", make([]byte, 1<<20)))
-			return err != nil
+			return err != nil && strings.Contains(broker.Ctl("list_connections", "state"), "blocked")
 		}, testpond.Patience, testpond.Tick)
 		assert.ErrorIs(t, err, rabbitmq.ErrUnconfirmed)
 

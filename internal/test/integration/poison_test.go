@@ -80,7 +80,6 @@ func TestAMessageThatTheDLQRefusesIsParkedLaterWithNoExtraCall(t *testing.T) {
 	r.Send(r.Queue, "job")
 	assert.ErrorContains(t, r.Await(delivery.PutOff, 3)[0].Err, "cannot park yet")
 
-	testenv.Management(t, "DELETE", policy, nil, nil)
 	_, err := testenv.Channel(t, r.URL).QueuePurge(r.Queue+".dlq", false)
 	require.NoError(t, err)
 	parked := testenv.Take(t, r.URL, r.Queue+".dlq")

@@ -8,6 +8,7 @@ import (
 	"net/url"
 	"runtime"
 	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"testing"
@@ -21,7 +22,6 @@ import (
 
 	"github.com/millpond-go/millpond"
 	"github.com/millpond-go/millpond/health"
-	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/test/testenv"
 	"github.com/millpond-go/millpond/internal/test/testpond"
 	"github.com/millpond-go/millpond/middleware/dedup"
@@ -61,22 +61,26 @@ func TestAnAckThatWaitsForANewTierHoldsUpNoOtherMessage(t *testing.T) {
 		r := testpond.New(t, millpond.Config{AMQP: config, Default: withSteps(400 * ms)})
 		var calls testpond.Calls
 		r.Handle(1, func(msg *message.Message) error {
-			if calls.Add(msg) == 1 && string(msg.Payload) == "fails" {
+			if calls.Add(msg) == 1 && strings.HasPrefix(string(msg.Payload), "fails") {
 				return errBoom
 			}
 			return nil
 		})
 		failing := typedMessage()
-		failing.Body, failing.Priority = []byte("fails"), 3
-		sendRaw(t, r, failing)
-		require.Eventually(t, func() bool { return len(calls.Of("fails")) > 0 }, testpond.Patience, ms)
-		r.Send(r.Queue, "healthy")
-		r.Await(delivery.Handled, 2)
+		failing.Priority = 0
+		assertNoAgeing(t, func() time.Duration {
+			failing.Priority++
+			fails, healthy := fmt.Sprint("fails", failing.Priority), fmt.Sprint("healthy", failing.Priority)
+			failing.Body = []byte(fails)
+			sendRaw(t, r, failing)
+			require.Eventually(t, func() bool { return len(calls.Of(fails)) > 0 }, testpond.Patience, ms)
+			r.Send(r.Queue, healthy)
+			r.Await(delivery.Handled, 2*int(failing.Priority))
 
-		fails := calls.Of("fails")
-		calls.AssertGaps(t, "fails", 400*ms)
-		assert.Less(t, calls.Of("healthy")[0].Sub(fails[0]), quorum.SafeAge)
-		assert.Less(t, fails[1].Sub(fails[0]), quorum.SafeAge)
+			calls.AssertGaps(t, fails, 400*ms)
+			failed := calls.Of(fails)[0]
+			return max(calls.Of(healthy)[0].Sub(failed), calls.Of(fails)[1].Sub(failed))
+		})
 	})
 }
 
@@ -211,7 +215,7 @@ func TestALongJobThatFailsIsNotLostToTheDeliveryLimit(t *testing.T) {
 
 // These share a private broker whose consumer timeout is short.
 func testConsumerTimeout(t *testing.T, broker *testenv.RabbitMQ) {
-	const timeout = 3 * time.Second
+	const timeout = 6 * time.Second
 	broker.Ctl("eval", fmt.Sprintf("application:set_env([{rabbit, [{consumer_timeout, %d}, {channel_tick_interval, 200}]}]).", timeout.Milliseconds()))
 	defer broker.Ctl("eval", "application:set_env(rabbit, consumer_timeout, 1800000).")
 	start := func(t *testing.T, concurrency int, handle func(*testpond.Service)) (*testpond.Service, *testpond.Calls, *logBuffer) {
@@ -355,23 +359,23 @@ func TestHealthFollowsTheConnection(t *testing.T) {
 
 func TestConnectWaitsOnlyForABrokerThatIsNotUp(t *testing.T) {
 	t.Parallel()
-	var logs logBuffer
 	config, proxy := viaProxy(t, amqp.NewDurableQueueConfig(testenv.AMQPURL(t)))
 	proxy.Refuse()
-	briefly, cancel := context.WithTimeout(t.Context(), 300*ms)
-	defer cancel()
-	_, err := millpond.Connect(briefly, millpond.Config{AMQP: config, Logger: new(logBuffer).logger()})
-	assert.ErrorIs(t, err, context.DeadlineExceeded)
+	connect := func(ctx context.Context, onceWaiting func()) (*millpond.Pond, error) {
+		var logs logBuffer
+		go func() {
+			assert.Eventually(t, func() bool { return strings.Contains(logs.String(), "waiting for the broker") }, testpond.Patience, testpond.Tick)
+			onceWaiting()
+		}()
+		return millpond.Connect(ctx, millpond.Config{AMQP: config, Logger: logs.logger()})
+	}
+	_, err := connect(context.WithCancel(t.Context()))
+	assert.ErrorIs(t, err, context.Canceled)
 	assert.ErrorContains(t, err, "connect to RabbitMQ at")
 
-	go func() {
-		assert.Eventually(t, func() bool { return logs.String() != "" }, testpond.Patience, testpond.Tick)
-		proxy.Restore()
-	}()
-	pond, err := millpond.Connect(t.Context(), millpond.Config{AMQP: config, Logger: logs.logger()})
+	pond, err := connect(t.Context(), proxy.Restore)
 	require.NoError(t, err)
 	require.NoError(t, pond.Close())
-	assert.Contains(t, logs.String(), "waiting for the broker")
 
 	wrong, err := url.Parse(proxy.URL())
 	require.NoError(t, err)

@@ -62,7 +62,7 @@ func TestMessagesThatWaitUnderAnOldPolicyReturnToTheNewOne(t *testing.T) {
 
 func TestADeletedQueuesRetriesAreKeptAndDelayNoOther(t *testing.T) {
 	t.Parallel()
-	r := testpond.New(t, millpond.Config{Default: withSteps(3 * time.Second)})
+	r := testpond.New(t, millpond.Config{Default: withSteps(8 * time.Second)})
 	a := r.Router.AddConsumerHandler("a", r.Queue+"-a", r.Subscriber(millpond.SubscriberConfig{Concurrency: 100}), failAlways)
 	r.Handle(10, failOnce)
 	r.Send(r.Queue+"-a", numbered(100)...)
@@ -73,7 +73,7 @@ func TestADeletedQueuesRetriesAreKeptAndDelayNoOther(t *testing.T) {
 
 	r.Send(r.Queue, numbered(100)...)
 	r.Await(delivery.Handled, 100) // a blocked tier would take three minutes
-	awaitHeld(t, r, r.Queue+"-a.retry.3s", 100)
+	awaitHeld(t, r, r.Queue+"-a.retry.8s", 100)
 }
 
 // awaitHeld waits for a count that includes the messages a queue cannot dead-letter, which AMQP does not show.

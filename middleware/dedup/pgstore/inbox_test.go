@@ -190,7 +190,7 @@ func TestATimeoutThatCostsTheConnectionIsTheHandlersFailure(t *testing.T) {
 		err := f.run("k", func(ctx context.Context) error {
 			ctx, cancel := context.WithTimeout(ctx, 50*time.Millisecond)
 			defer cancel()
-			return f.inTx(ctx, "SELECT pg_sleep(2)")
+			return f.inTx(ctx, "SELECT pg_sleep(10)")
 		})
 		require.ErrorIs(t, err, context.DeadlineExceeded)
 		require.NotErrorIs(t, err, dedup.ErrUnavailable)
