@@ -8,7 +8,6 @@ import (
 	"strings"
 	"time"
 
-
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/topology"
 )

@@ -9,8 +9,8 @@ import (
 	amqp091 "github.com/rabbitmq/amqp091-go"
 
 	"github.com/millpond-go/millpond/internal/link"
-	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/internal/queuespec"
+	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/topology"
 )
 
