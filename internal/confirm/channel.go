@@ -125,6 +125,13 @@ func (c *channel) send(ctx context.Context, requests []*request) (err error) {
 		return waitErr
 	}
 	c.capacity.Release(weight)
+	if err != nil { // a dying connection refuses publishes a moment before it closes its channels
+		select {
+		case <-c.ended:
+		case <-ctx.Done():
+		case <-time.After(time.Second):
+		}
+	}
 	if c.IsClosed() {
 		<-c.ended
 		return c.whyEnded

@@ -4,6 +4,7 @@ import (
 	"context"
 	"fmt"
 	"log/slog"
+	"runtime"
 	"testing"
 	"time"
 
@@ -83,6 +84,23 @@ func TestAMessageCutOffByALostConnectionIsSentAgain(t *testing.T) {
 
 	require.NoError(t, <-result)
 	assert.Equal(t, "cut off", string(testenv.Take(t, f.url, f.queue).Body))
+}
+
+// The client library marks a connection closed first, and then each of its channels.
+func TestAMessageSentWhileItsConnectionClosesIsSentAgain(t *testing.T) {
+	f := newFixture(t)
+	for range 5 {
+		conn := f.shared.conn
+		for range 200 {
+			_, err := conn.Channel()
+			require.NoError(t, err)
+		}
+		f.proxy.Cut()
+		for !conn.IsClosed() {
+			runtime.Gosched()
+		}
+		require.NoError(t, f.Send(t.Context(), f.message("cut off"))[0])
+	}
 }
 
 func TestAnUnconfirmedMessageKeepsItsShareOfTheWindowUntilItIsAnswered(t *testing.T) {
