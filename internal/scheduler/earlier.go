@@ -92,17 +92,16 @@ func (s *scheduler) rememberUnacked(lost *Session, cause error) {
 		inDoubt = ackInDoubtIfSilent
 	}
 	unsettled := map[uint64]bool{}
-	remember := func(h *held, call *earlierCall) {
-		if h.hasID {
-			s.earlier.add(h.Fingerprint, call, keepUnacked)
-		} else {
-			s.justBefore.add(h.Fingerprint, call, keepUnacked)
-		}
-	}
 	for _, h := range s.waiting() {
+		if unsettled[h.Fingerprint] = true; h.session != lost { // it is still being prepared
+			continue
+		}
+		if h.key != "" && h.place.key == nil {
+			lost.noteRepeat(h)
+		}
 		// With a ticket, its earlier ack may have meant only that a copy was made.
-		if unsettled[h.Fingerprint] = true; h.earlier != nil && h.place.number == 0 && h.Record.Ticket == "" {
-			remember(h, h.earlier)
+		if h.earlier != nil && h.hasID && h.place.number == 0 && h.Record.Ticket == "" {
+			s.earlier.add(h.Fingerprint, h.earlier, keepUnacked)
 		}
 	}
 	for h := range s.started {
@@ -114,8 +113,11 @@ func (s *scheduler) rememberUnacked(lost *Session, cause error) {
 			h.remembered = &earlierCall{running: true}
 			call = h.remembered
 		}
-		unsettled[h.Fingerprint] = true
-		remember(h, call)
+		if unsettled[h.Fingerprint] = true; h.hasID {
+			s.earlier.add(h.Fingerprint, call, keepUnacked)
+		} else {
+			s.justBefore.add(h.Fingerprint, call, keepUnacked)
+		}
 	}
 	for _, ack := range lost.acks {
 		if time.Since(ack.at) < inDoubt && !unsettled[ack.fingerprint] {

@@ -1,6 +1,7 @@
 package ordermodel
 
 import (
+	"context"
 	"fmt"
 	"slices"
 	"testing"
@@ -9,6 +10,7 @@ import (
 	"github.com/stretchr/testify/assert"
 
 	"github.com/millpond-go/millpond/health"
+	"github.com/millpond-go/millpond/middleware/dedup"
 )
 
 // These are scenarios in which the connection keeps dropping, and messages near their queue's delivery limit.
@@ -87,6 +89,70 @@ func TestASuccessIsRememberedWhileItsRedeliveryWaitsInLine(t *testing.T) {
 		w.after(200*ms, func() { failing.takes = 3 * time.Second })
 		w.after(2*time.Second, func() { in.channel.lose(0) })
 		w.after(20*time.Second, func() { assert.Equal(t, 1, next.successes) })
+	})
+}
+
+func TestASuccessIsRepeatedAfterAnEarlierOneOfItsKeyThoughTheLinkDropsAgain(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.mayRepeat = true
+		in := w.join(0)
+		first := w.send("a", 100*ms)
+		w.send("a", 2*time.Second)
+		var silent *channel
+		w.after(50*ms, func() { silent, in.channel.cut = in.channel, true })
+		time.Sleep(1200 * ms) // the first's ack is then too old to be in doubt
+		silent.session.Lose(errCut)
+		w.after(0, func() { silent.end(); first.takes = 3 * time.Second })
+		w.after(2*time.Second, func() { in.channel.lose(0) })
+	})
+}
+
+type slowClaims struct {
+	dedup.BatchStore
+	before func()
+}
+
+func (s slowClaims) ClaimAll(ctx context.Context, keys []string, owner string, lease time.Duration) ([]dedup.State, error) {
+	s.before()
+	return s.BatchStore.ClaimAll(ctx, keys, owner, lease)
+}
+
+func TestOneSuccessAnswersForOneOfTwoEqualMessagesThoughAClaimOutlastsTwoConnections(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.dedups, w.mayRepeat, w.slots = true, true, []int{2}
+		var in *instance
+		delays := make(chan func(), 2)
+		w.claims = slowClaims{w.claims, func() {
+			select {
+			case delay := <-delays:
+				delay()
+			default:
+			}
+		}}
+		in = w.join(0)
+		sendEqual := func() {
+			j := w.newJob("e")
+			j.id, j.number, j.takes, j.failures = "", 0, 2*time.Second, nil
+			w.publish(stored{job: j})
+		}
+		w.send("w", 100*ms)
+		time.Sleep(3 * time.Second)
+		w.send("x", 2*time.Second)
+		w.after(10*ms, sendEqual)
+		time.Sleep(100 * ms)
+		w.send("y", 0)
+		w.after(0, sendEqual)
+		w.after(500*ms, func() {
+			delays <- func() { time.Sleep(200 * ms) }
+			delays <- func() {
+				for range 2 {
+					w.after(0, func() { in.channel.lose(0) })
+					time.Sleep(700 * ms)
+				}
+			}
+			in.channel.lose(0)
+		})
+		time.Sleep(20 * time.Second)
 	})
 }
 
