@@ -91,7 +91,7 @@ func (c *Client) checkPausable(conn *amqp091.Connection, queue string) error {
 		if link.HasCode(err, amqp091.ResourceLocked) {
 			return fmt.Errorf("queue %q is exclusive to one process; use Pond.Pause there", queue)
 		}
-		if err != nil || q.Consumers == 0 {
+		if !errors.Is(err, ErrStalled) && (err != nil || q.Consumers == 0) { // an overload is a likely reason to pause
 			return err
 		}
 		suspects := c.config.Scheme.Suspects(queue).Name
