@@ -50,22 +50,18 @@ type backlogQueue struct {
 	used    bool // since it was last found empty
 	largest int  // of the bodies since then
 	order   copyOrder
-	// searched is when a key last missed its first, which should be here. emptySince is the first of the passes in a row that found nothing.
-	searched, emptySince time.Time
+
+	searched    time.Time // when a key last needed it read to its end
+	onTheirWay  int       // copies
+	emptyPasses int       // in a row, with none on its way
 }
 
 // isSearched keeps copies out of the queue, since only its end can show that a ticket is not there.
-func (queue *backlogQueue) isSearched() bool { return time.Since(queue.searched) < missingAfter }
+func (queue *backlogQueue) isSearched() bool { return time.Since(queue.searched) < searchAfter }
 
 type keyTicket struct {
 	key    *keyState
 	number uint64
-}
-
-// backlogCopies tells whether a key's copies may have reached a backlog queue after it was found empty.
-type backlogCopies struct {
-	onTheirWay int
-	lastEnded  time.Time
 }
 
 // adoptBacklogs begins a session with the backlog queues that the books name. If the store may
@@ -91,7 +87,6 @@ func (q *sequencer) backlogQueue(number int) *backlogQueue {
 func (q *sequencer) enterBacklog(k *keyState, in ticket.Backlog) *backlogQueue {
 	queue := q.backlogQueue(in.Queue)
 	queue.keys[k], queue.used, queue.largest = struct{}{}, true, max(queue.largest, in.Largest)
-	queue.emptySince = time.Time{}
 	return queue
 }
 
@@ -128,9 +123,8 @@ func (k *keyState) backlogFor(h *held) *backlogQueue {
 	in := &b.Backlogs[i]
 	in.Tickets, in.Largest, in.Expires = in.Tickets.With(n), max(in.Largest, h.size), time.Now().Add(q.backlogQueues.TTL)
 	b.KeepUntil = in.Expires
-	h.place.toBacklog = true
-	k.backlogCopies.onTheirWay++
 	queue := q.enterBacklog(k, *in)
+	h.place.backlog, queue.onTheirWay, queue.emptyPasses = queue, queue.onTheirWay+1, 0
 	if queue.releasing {
 		queue.entered[keyTicket{k, n}] = true
 	}

@@ -10,11 +10,14 @@ import (
 
 // These move messages from the backlog queues to the work queue, a little ahead of their turns.
 
-// The keys have between this many and twice this many released and not yet handled.
-const releasedAhead = 500
-
-// missingAfter is how long a ticket may fail to come out of its queue before it is taken to be missing there.
-const missingAfter = 5 * time.Second
+const (
+	// The keys have between this many and twice this many released and not yet handled.
+	releasedAhead = 500
+	// A queue is searched once a key's first has failed to come out of it for this long.
+	searchAfter = 5 * time.Second
+	// A broker in trouble can call a queue empty that is not, and nobody looks again for tickets that were struck off.
+	passesToStrikeOff = 15
+)
 
 // toRelease is how many messages should leave a backlog's queue now, for its key's sake.
 func (k *keyState) toRelease(in ticket.Backlog) int {
@@ -25,7 +28,7 @@ func (k *keyState) toRelease(in ticket.Backlog) int {
 	}
 	ahead := max(q.backlogQueues.Beyond/2, uint64(min(releasedAhead/keys, int(nearTurn/2/cmp.Or(q.scheduler.pace.successTime, nearTurn)))))
 	switch {
-	case b.Parked, now.After(in.Expires):
+	case k.wantsAll(in):
 		return 2 * releasedAhead
 	case k.current == nil && !in.Tickets.Has(b.Next) && now.After(k.lostAt()) && now.Sub(q.heldUp) > catchUpFor: // only one that comes can show that the first is lost
 		return 1
@@ -33,6 +36,10 @@ func (k *keyState) toRelease(in ticket.Backlog) int {
 		return 0
 	}
 	return min(2*releasedAhead, max(int(ahead), in.Tickets.CountBelow(b.Next+2*ahead))*len(q.backlogs[in.Queue].keys))
+}
+
+func (k *keyState) wantsAll(in ticket.Backlog) bool {
+	return k.book.Parked || time.Now().After(in.Expires)
 }
 
 // releaseBacklogs starts whatever release the key's progress calls for.
@@ -43,7 +50,7 @@ func (k *keyState) releaseBacklogs() {
 	k.dropFromBacklogs(func(in ticket.Backlog) ticket.Numbers { return in.Tickets.Without(0, k.book.Next-1) })
 	for _, in := range k.book.Backlogs {
 		queue := k.sequencer.backlogs[in.Queue]
-		if k.current == nil && in.Tickets.Has(k.book.Next) && time.Since(k.book.Resume) > missingAfter {
+		if k.wantsAll(in) || k.current == nil && in.Tickets.Has(k.book.Next) && time.Since(k.book.Resume) > searchAfter {
 			queue.searched = time.Now()
 		}
 		if !queue.releasing {
@@ -87,7 +94,7 @@ func (q *sequencer) releaseWanted(queue *backlogQueue) {
 
 func (q *sequencer) release(queue *backlogQueue, count int) {
 	s := q.scheduler
-	session, began := s.session, time.Now()
+	session := s.session
 	if count == 0 || session == nil || !session.isOrdered() || s.stopping() {
 		return
 	}
@@ -107,10 +114,10 @@ func (q *sequencer) release(queue *backlogQueue, count int) {
 					k.released(queue, t.Number, t.Number)
 				}
 			}
-			if isEmpty && err == nil {
-				queue.foundEmpty(began)
+			if isEmpty && err == nil && queue.onTheirWay == 0 {
+				queue.foundEmpty()
 			} else {
-				queue.emptySince = time.Time{}
+				queue.emptyPasses = 0
 			}
 			if len(records) > 0 && err == nil {
 				q.releaseWanted(queue)
@@ -119,12 +126,10 @@ func (q *sequencer) release(queue *backlogQueue, count int) {
 	}()
 }
 
-// foundEmpty strikes off the keys that have sent it nothing since the pass began. One pass is
-// not enough for that: a broker in trouble can give a wrong answer, and nobody would look again.
-func (queue *backlogQueue) foundEmpty(began time.Time) {
-	queue.emptySince = cmp.Or(queue.emptySince, began)
-	for k := range queue.keys {
-		if began.Sub(queue.emptySince) >= missingAfter && k.backlogCopies.onTheirWay == 0 && k.backlogCopies.lastEnded.Before(began) {
+// foundEmpty strikes off the tickets that the books still place in the queue, once enough passes agree.
+func (queue *backlogQueue) foundEmpty() {
+	if queue.emptyPasses++; queue.emptyPasses >= passesToStrikeOff {
+		for k := range queue.keys {
 			k.released(queue, 0, k.book.Last)
 		}
 	}

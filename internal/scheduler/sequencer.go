@@ -69,10 +69,9 @@ type keyState struct {
 	expected   time.Time
 	lowestSeen uint64
 	// overdueSince is when a copy that was due after the first came before it.
-	overdueSince  time.Time
-	firstFailed   bool // and the key has not moved since
-	parking       copyOrder
-	backlogCopies backlogCopies
+	overdueSince time.Time
+	firstFailed  bool // and the key has not moved since
+	parking      copyOrder
 }
 
 // place is a delivery's in its key's order.
@@ -82,7 +81,7 @@ type place struct {
 	issued bool   // to this delivery, which came with none
 	// Its copy and its ack wait for these, if they are set.
 	saved, follows chan struct{}
-	toBacklog      bool
+	backlog        *backlogQueue // to which its copy goes
 }
 
 func newSequencer(s *scheduler, order *Order) *sequencer {
@@ -234,8 +233,8 @@ func (k *keyState) removed(h *held, acked bool) {
 	if acked && h.place.issued && k.book != nil {
 		k.book.Acked(h.place.number)
 	}
-	if h.place.toBacklog {
-		k.backlogCopies = backlogCopies{k.backlogCopies.onTheirWay - 1, time.Now()}
+	if queue := h.place.backlog; queue != nil {
+		queue.onTheirWay--
 	}
 	if k.current == h {
 		k.current = nil

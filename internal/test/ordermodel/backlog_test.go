@@ -6,6 +6,8 @@ import (
 	"testing"
 	"time"
 
+	"github.com/stretchr/testify/assert"
+
 	"github.com/millpond-go/millpond/internal/scheduler"
 	"github.com/millpond-go/millpond/middleware/delivery"
 	"github.com/millpond-go/millpond/middleware/retry"
@@ -38,7 +40,7 @@ func (w *world) addToBacklog(queue int, s stored) {
 func (c *channel) Release(_ context.Context, queue, count int) (records []delivery.Record, isEmpty bool, err error) {
 	c.step("releasing")
 	unlock := c.lock()
-	isShort := len(c.backlogs[queue]) < count
+	isShort := len(c.backlogs[queue]) < count || time.Now().Before(c.lagsUntil)
 	if unlock(); isShort { // RabbitMQ's waits to see that no more come
 		time.Sleep(200 * ms)
 	}
@@ -116,4 +118,59 @@ func TestAKeyGoesOnAfterAPurgeOfItsBacklogQueueThoughThatFillsAgain(t *testing.T
 			})
 		})
 	}
+}
+
+func TestAKeyWithSteadyTrafficGoesOnAfterAPurgeOfItsBacklogQueue(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.vanishes, w.prefetches = true, []int{0}
+		w.join(0)
+		w.send("a", 0, retry.Snooze(10*time.Second))
+		for range 29 {
+			w.send("a", 0)
+		}
+		w.after(2*time.Second, w.purgeBacklogs)
+		next := w.send("a", 0)
+		for range 3 * lostAfter / (100 * ms) {
+			time.Sleep(100 * ms)
+			w.send("a", 0)
+		}
+		w.assertHandled(next, 0)
+	})
+}
+
+func TestAParkedKeyWhoseBacklogWasPurgedDoesNotKeepOthersMessagesGoingRound(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.vanishes, w.prefetches = true, []int{0}
+		w.join(0)
+		w.send("a", 0, retry.Snooze(10*time.Second), retry.Permanent(errBoom))
+		w.send("b", 0, retry.Snooze(10*time.Second), retry.Snooze(3*time.Minute))
+		for range 29 {
+			w.send("a", 0)
+		}
+		w.after(2*time.Second, w.purgeBacklogs)
+		const others = 200
+		for range others {
+			w.send("b", 0)
+		}
+		w.after(40*time.Second, func() { assert.Less(t, len(w.copies), 4*others) })
+	})
+}
+
+func TestTwoWrongAnswersAroundAnOutageDoNotGiveUpABacklog(t *testing.T) {
+	scenario(t, func(w *world) {
+		w.mayRepeat = true
+		in := w.join(0)
+		last := w.send("a", 0, retry.Snooze(5*time.Second))
+		for range 29 {
+			last = w.send("a", 0)
+		}
+		w.after(4*time.Second, func() { w.lagsUntil = time.Now().Add(2 * time.Second) })
+		w.after(1950*ms, func() {
+			in.brokerDownUntil = time.Now().Add(6 * time.Second)
+			in.channel.lose(0)
+		})
+		time.Sleep(time.Second)
+		w.on("releasing", func(*instance) { w.lagsUntil = time.Now().Add(400 * ms) })
+		w.assertHandled(last, 20*time.Second)
+	})
 }
