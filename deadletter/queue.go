@@ -10,7 +10,6 @@ import (
 
 	"github.com/millpond-go/millpond/internal/link"
 	"github.com/millpond-go/millpond/internal/queuespec"
-	"github.com/millpond-go/millpond/internal/quorum"
 	"github.com/millpond-go/millpond/topology"
 )
 
@@ -93,27 +92,6 @@ func (s *Source) depth(ctx context.Context) (int, error) {
 func (snap snapshot) verdict(read int) error {
 	if snap.shared || read < snap.total {
 		return fmt.Errorf("%w: someone else is reading queue %q; try again when they have finished", ErrPartial, snap.queue)
-	}
-	return nil
-}
-
-func inspect(ch *amqp091.Channel, name string) (amqp091.Queue, error) {
-	q, err := ch.QueueDeclarePassive(name, true, false, false, false, nil)
-	return q, explainLookup(name, err)
-}
-
-// countQueue is [inspect] for a caller that relies on an empty answer.
-func countQueue(ch *amqp091.Channel, name string, within time.Duration) (amqp091.Queue, error) {
-	q, err := quorum.Count(ch, name, within)
-	return q, explainLookup(name, err)
-}
-
-func explainLookup(name string, err error) error {
-	switch {
-	case link.HasCode(err, amqp091.NotFound):
-		return fmt.Errorf("queue %q %w", name, topology.ErrMissing)
-	case err != nil:
-		return fmt.Errorf("look up queue %q: %w", name, err)
 	}
 	return nil
 }
