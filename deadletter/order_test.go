@@ -176,6 +176,9 @@ func TestAWakeSendsAKeysMessagesInTheOrderOfTheirTickets(t *testing.T) {
 	t.Parallel()
 	const n = 200
 	a, ctx := newAccounts(t, waitsAnHour, nil, "a.0"), t.Context()
+	earlier := bodiesOf("b", 50) // or one slow call would set the pace by which a turn is near
+	a.Send(a.Queue, earlier...)
+	a.awaitHandled(earlier...)
 	a.Send(a.Queue, bodiesOf("a", n)...)
 	a.Await(delivery.Blocked, n-1)
 	waiting := a.client.Waiting(a.Queue)
@@ -184,7 +187,7 @@ func TestAWakeSendsAKeysMessagesInTheOrderOfTheirTickets(t *testing.T) {
 
 	a.mend()
 	done(t, n)(waiting.Wake(ctx, everything, deadletter.WaitingOptions{}))
-	a.awaitHandled(bodiesOf("a", n)...)
+	a.awaitHandled(append(earlier, bodiesOf("a", n)...)...)
 	assert.Len(t, a.Outcomes(delivery.Blocked), n-1, "none came ahead of its turn")
 	assert.Empty(t, a.Outcomes(delivery.Duplicate))
 }
