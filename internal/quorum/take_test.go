@@ -76,11 +76,12 @@ func (c *lateDeliveries) Read(p []byte) (int, error) {
 
 func TestAQueueIsNotEmptyThoughItsDeliveriesAreLate(t *testing.T) {
 	t.Parallel()
-	t.Run("as for a client that is short of CPU", func(t *testing.T) { assertNotEmpty(t, 2) })
-	t.Run("as from a node that lags", func(t *testing.T) { assertNotEmpty(t, math.MaxInt) })
+	t.Run("as for a client that is short of CPU", func(t *testing.T) { assert.Len(t, holdLate(t, 2), 1) })
+	t.Run("as from a node that lags", func(t *testing.T) { assert.Empty(t, holdLate(t, math.MaxInt)) })
 }
 
-func assertNotEmpty(t *testing.T, lateByAnswers int) {
+// holdLate reads a queue of one message, which must not be taken for empty.
+func holdLate(t *testing.T, lateByAnswers int) []amqp091.Delivery {
 	url := testenv.AMQPURL(t)
 	ch := testenv.Channel(t, url)
 	_, err := ch.QueueDeclare("q", true, false, false, false, amqp091.Table{"x-queue-type": "quorum"})
@@ -99,7 +100,8 @@ func assertNotEmpty(t *testing.T, lateByAnswers int) {
 	late, err := conn.Channel()
 	require.NoError(t, err)
 
-	_, isEmpty, err := quorum.Hold(late, "q", t.Name(), 5)
+	held, isEmpty, err := quorum.Hold(late, "q", t.Name(), 5)
 	require.NoError(t, err)
 	assert.False(t, isEmpty)
+	return held
 }
