@@ -72,6 +72,14 @@ func (c *channel) Release(_ context.Context, queue, count int) (records []delive
 	return records, len(records) == 0, err
 }
 
+// sendIntoBacklog sends more of a blocked key's messages than wait in the ladder.
+func (w *world) sendIntoBacklog(key string) (last *job) {
+	for range 29 {
+		last = w.send(key, 0)
+	}
+	return last
+}
+
 // purgeBacklogs needs the lock.
 func (w *world) purgeBacklogs() {
 	for queue, waiting := range w.backlogs {
@@ -87,10 +95,8 @@ func (w *world) purgeBacklogs() {
 func TestABacklogQueueThatSeemsEmptyForAMomentIsNotGivenUp(t *testing.T) {
 	scenario(t, func(w *world) {
 		w.join(0)
-		last := w.send("a", 0, retry.Snooze(5*time.Second))
-		for range 29 {
-			last = w.send("a", 0)
-		}
+		w.send("a", 0, retry.Snooze(5*time.Second))
+		last := w.sendIntoBacklog("a")
 		w.after(4*time.Second, func() { w.lagsUntil = time.Now().Add(3 * time.Second) })
 		w.assertHandled(last, 6*time.Second)
 	})
@@ -104,9 +110,7 @@ func TestAKeyGoesOnAfterAPurgeOfItsBacklogQueueThoughThatFillsAgain(t *testing.T
 				w.join(0)
 				last := w.send("a", 0, retry.Snooze(10*time.Second))
 				w.send("b", 0, retry.Snooze(10*time.Second), retry.Snooze(3*time.Minute))
-				for range 29 {
-					w.send("a", 0)
-				}
+				w.sendIntoBacklog("a")
 				w.after(2*time.Second, w.purgeBacklogs)
 				for range later.own {
 					last = w.send("a", 0)
@@ -125,9 +129,7 @@ func TestAKeyWithSteadyTrafficGoesOnAfterAPurgeOfItsBacklogQueue(t *testing.T) {
 		w.vanishes, w.prefetches = true, []int{0}
 		w.join(0)
 		w.send("a", 0, retry.Snooze(10*time.Second))
-		for range 29 {
-			w.send("a", 0)
-		}
+		w.sendIntoBacklog("a")
 		w.after(2*time.Second, w.purgeBacklogs)
 		next := w.send("a", 0)
 		for range 3 * lostAfter / (100 * ms) {
@@ -144,9 +146,7 @@ func TestAParkedKeyWhoseBacklogWasPurgedDoesNotKeepOthersMessagesGoingRound(t *t
 		w.join(0)
 		w.send("a", 0, retry.Snooze(10*time.Second), retry.Permanent(errBoom))
 		w.send("b", 0, retry.Snooze(10*time.Second), retry.Snooze(3*time.Minute))
-		for range 29 {
-			w.send("a", 0)
-		}
+		w.sendIntoBacklog("a")
 		w.after(2*time.Second, w.purgeBacklogs)
 		const others = 200
 		for range others {
@@ -160,10 +160,8 @@ func TestTwoWrongAnswersAroundAnOutageDoNotGiveUpABacklog(t *testing.T) {
 	scenario(t, func(w *world) {
 		w.mayRepeat = true
 		in := w.join(0)
-		last := w.send("a", 0, retry.Snooze(5*time.Second))
-		for range 29 {
-			last = w.send("a", 0)
-		}
+		w.send("a", 0, retry.Snooze(5*time.Second))
+		last := w.sendIntoBacklog("a")
 		w.after(4*time.Second, func() { w.lagsUntil = time.Now().Add(2 * time.Second) })
 		w.after(1950*ms, func() {
 			in.brokerDownUntil = time.Now().Add(6 * time.Second)
